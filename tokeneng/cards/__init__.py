@@ -1,0 +1,1 @@
+"""Model cards, presets, and the measurements behind them."""

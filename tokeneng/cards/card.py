@@ -1,0 +1,104 @@
+"""The model card of an export."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import fields
+from string import Template
+from typing import Any
+
+import yaml
+
+from .. import catalog
+from ..exporter.architecture import Architecture
+from ..exporter.source import Source
+from ..modeling.settings import Settings
+
+LICENCE_KEYS = ("license", "license_name", "license_link")
+LLAMA2_NOTICE = (
+    "Llama 2 is licensed under the LLAMA 2 Community License, Copyright (c) Meta Platforms, Inc. All Rights Reserved."
+)
+ONNX_USE = """
+The ONNX graphs hold the method too, with the settings below fixed. They run without torch:
+
+```bash
+pip install onnxruntime transformers pillow jinja2
+python run_onnx.py --image photo.jpg --prompt "Describe this image."
+```
+"""
+
+
+def as_text(text: object) -> str:
+    """Keep somebody's text from being read as Markdown or HTML."""
+    return re.sub(r"[^\w .,+-]|(?<![^\W_])_", lambda match: f"&#{ord(match[0])};", " ".join(str(text).split()))
+
+
+def base_licence(source: Source) -> dict[str, str]:
+    """The licence fields of the source's own card, or else those of the known repository."""
+    text = source.path("README.md").read_text("utf-8-sig", "replace") if "README.md" in source.files else ""
+    try:
+        metadata = yaml.safe_load(match[1]) if (match := re.match(r"\s*---\n(.*?)\n---", text, re.DOTALL)) else {}
+    except yaml.YAMLError:
+        raise ValueError("The metadata atop the source's README.md is not valid YAML. Repair or remove it.") from None
+    if isinstance(metadata, dict) and metadata.get("license"):
+        return {key: metadata[key] for key in LICENCE_KEYS if metadata.get(key)}
+    known = [model for model in catalog.known_models().values() if model["repo"] == source.repo]
+    return {"license": known[0]["license"]} if known else {}
+
+
+def licence_text(licence: Mapping[str, str], source: Source, known: Mapping[str, Any]) -> str:
+    if licence:
+        text = f"The weights keep the base model's licence: {as_text(licence.get('license_name', licence['license']))}."
+    else:
+        text = "The source states no licence, so check the base model's terms before you share these weights."
+        text += f" It has the sizes of {known['repo']}, whose licence is {known['license']}." if known else ""
+    if names := source.licence_files():
+        text += f" Its terms and notices are in {as_text(', '.join(names))}."
+    return f"{text} {LLAMA2_NOTICE}" if (licence or known).get("license") == "llama2" else text
+
+
+def measured_text(source: Source, settings: Settings) -> str:
+    return (
+        "Nobody has measured this method with these settings on this model's real weights, so it may help or harm. "
+        f"`tokeneng tune --model MODEL --method {settings.method} --images FOLDER --data FILE` looks for settings "
+        "that help on your images, and `tokeneng eval` compares an export with its base model."
+    )
+
+
+def render_card(
+    source: Source, architecture: Architecture, settings: Settings, checkpoint: str, onnx: bool, converted: bool
+) -> str:
+    facts, licence = catalog.method_facts(settings.method), base_licence(source)
+    metadata = {
+        "library_name": "transformers",
+        "pipeline_tag": "image-text-to-text",
+        **licence,
+        **({"base_model": source.repo} if source.repo else {}),
+        "tags": ["tokeneng", settings.method, "hallucination-mitigation", "custom_code", *["onnx"] * onnx],
+    }
+    link = f"[{as_text(source.name)}](https://huggingface.co/{source.repo}/tree/{source.commit})"
+    return Template((catalog.CARDS / "card.md").read_text(encoding="utf-8")).substitute(
+        metadata=yaml.safe_dump(metadata, sort_keys=False).strip(),
+        name=as_text(source.name),
+        base=link if source.repo else as_text(source.name),
+        title=facts["title"],
+        summary=facts["summary"],
+        weights="Nothing was trained: the weights are the base model's, "
+        + ("converted to safetensors with equal values." if converted else "byte for byte."),
+        modeling_file=architecture.modeling_file(settings.method),
+        checkpoint=ascii(checkpoint).replace("`", r"\x60").replace("<", r"\x3c"),
+        stock_class=f"{architecture.layout.title}ForConditionalGeneration",
+        onnx=ONNX_USE if onnx else "",
+        settings="\n".join(
+            f"| `{item.name}` | {json.dumps(getattr(settings, item.name))} | {item.metadata['doc']} |"
+            for item in fields(settings)
+        ),
+        measured=measured_text(source, settings),
+        checked=facts["checked"],
+        published=f"\nThe paper's own figures, which we have not rerun: {facts['published']}\n"
+        if "published" in facts
+        else "",
+        differences="\n".join(f"- {line}" for line in facts["differences"]),
+        licence=licence_text(licence, source, architecture.known),
+        citations="\n".join(f"- {line}" for line in facts["citations"]),
+    )

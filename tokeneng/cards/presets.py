@@ -1,0 +1,38 @@
+"""Choosing an export's settings: the method's preset, then the known model's, then the user's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .. import catalog
+from ..files import read_json
+from ..modeling.settings import Depth, Settings, unknown
+
+PRESETS = ("default", "paper")
+PRESET_FORMAT = 1
+
+
+def read_preset(path: Path, method: str) -> dict[str, Any]:
+    content = read_json(path)
+    if content.get("format_version", PRESET_FORMAT) != PRESET_FORMAT:
+        raise ValueError(f"{path} was written by a later tokeneng. Upgrade tokeneng to read it.")
+    if not isinstance(content.get("settings"), dict):
+        raise ValueError(f"{path} is not a preset: it has no `settings`. Make one with `tokeneng tune`.")
+    if content.get("method", method) != method:
+        raise ValueError(f"{path} is a preset for {content['method']}, not {method}. Change --method or --preset.")
+    return content["settings"]
+
+
+def choose_settings(
+    method: str, model: Mapping[str, Any], depth: Depth, preset: str | Path | None, overrides: Mapping[str, Any]
+) -> Settings:
+    """`model` is the source's entry among the known models, and may be empty."""
+    name = str(preset or "default").lower()
+    if name in PRESETS:
+        values = catalog.method_facts(method).get("presets", {}).get(name, {}) | model.get(name, {}).get(method, {})
+        values = {k: max(1, int(v["share"] * depth.decoder)) if isinstance(v, dict) else v for k, v in values.items()}
+    elif (path := Path(str(preset)).expanduser()).is_file():
+        values = read_preset(path, method)
+    else:
+        raise ValueError(f"{unknown('preset', preset, PRESETS)} A file from `tokeneng tune` works too.")
+    return catalog.settings_class(method).parse(values | dict(overrides), depth)

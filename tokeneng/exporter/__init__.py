@@ -1,0 +1,1 @@
+"""From a source checkpoint to an exported folder or Hub repository."""

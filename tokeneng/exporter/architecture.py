@@ -1,0 +1,72 @@
+"""Recognising a source's config, and writing the export's."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from .. import catalog
+from ..modeling.layout import Layout
+from ..modeling.settings import Depth, Settings
+from .bundle import class_prefix
+
+# What transformers assumes for the layers, width and MLP width that a sparse config leaves out.
+DECODER_SIZES = {"llama": (32, 4096, 11008), "mistral": (32, 4096, 14336), "qwen2": (32, 4096, 22016)}
+SIZE_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size")
+AUTO_MODELS = ("AutoModel", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
+# Keys that name the source's own code, or paths on the machine that saved it.
+FOREIGN_KEYS = {"auto_map", "custom_pipelines", "_name_or_path", "name_or_path", "tokenizer_file", "vocab_file"}
+FOREIGN_KEYS |= {"merges_file", "special_tokens_map_file", "cache_dir", "_attn_implementation", "attn_implementation"}
+
+
+def without_foreign_keys(content: Any) -> Any:
+    if not isinstance(content, dict):
+        return content
+    return {key: without_foreign_keys(value) for key, value in content.items() if key not in FOREIGN_KEYS}
+
+
+@dataclass
+class Architecture:
+    config: dict[str, Any]
+    family: str
+    layout: Layout
+    depth: Depth
+    known: dict[str, Any]  # Its entry among the known models, if it has one.
+
+    def modeling_file(self, method: str) -> str:
+        return f"modeling_{method}_{self.family}.py"
+
+    def export_config(self, settings: Settings) -> dict[str, Any]:
+        module, prefix = (
+            self.modeling_file(settings.method).removesuffix(".py"),
+            class_prefix(settings.method, self.family),
+        )
+        model = f"{prefix}ForConditionalGeneration"
+        ours = {
+            "model_type": f"{settings.method}_{self.family}",
+            "architectures": [model],
+            "auto_map": {"AutoConfig": f"{module}.{prefix}Config"} | dict.fromkeys(AUTO_MODELS, f"{module}.{model}"),
+            "mitigation": {"method": settings.method, **asdict(settings)},
+        }
+        return ours | without_foreign_keys(self.config) | ours
+
+
+def recognise(config: dict[str, Any], name: str) -> Architecture:
+    family = config.get("model_type")
+    if "mitigation" in config:
+        raise ValueError(f"{name} is already a tokeneng export. Export its base model instead.")
+    if family not in catalog.FAMILIES:
+        raise ValueError(
+            f"{name} has the unsupported architecture '{family}'. Use one of: {', '.join(catalog.FAMILIES)}."
+        )
+    layout, text, vision = catalog.layout(family), config.get("text_config") or {}, config.get("vision_config") or {}
+    decoder, tower = text.get("model_type", "llama"), vision.get("model_type", next(iter(layout.towers)))
+    for part, kind, supported in (("decoder", decoder, DECODER_SIZES), ("vision tower", tower, layout.towers)):
+        if kind not in supported:
+            raise ValueError(
+                f"{name} has the unsupported {part} '{kind}'. Use a model with one of: {', '.join(supported)}."
+            )
+    if text.get("use_sliding_window"):
+        raise ValueError(f"{name} mixes sliding and full attention, which is unsupported. Use a model without that.")
+    sizes = [text.get(key, default) for key, default in zip(SIZE_KEYS, DECODER_SIZES[decoder], strict=True)]
+    depth = Depth(sizes[0], vision.get("num_hidden_layers", layout.towers[tower]))
+    known = [model for model in catalog.known_models().values() if (model["family"], model["sizes"]) == (family, sizes)]
+    return Architecture(config, family, layout, depth, known[0] if known else {})

@@ -1,0 +1,148 @@
+"""Joins the modules of modeling/ into one standalone file, which keeps only the definitions that it uses."""
+
+import ast
+import re
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.util import resolve_name
+from pathlib import Path
+
+from .. import catalog
+
+MODELING = "tokeneng.modeling"
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass
+class Module:
+    """A module's top level: where its imported names come from, and its other statements with their text."""
+
+    doc: str
+    imports: dict[str, tuple[str, str | None]] = field(default_factory=dict)
+    statements: dict[ast.stmt, str] = field(default_factory=dict)
+
+
+def module_text(name: str) -> str:
+    return ROOT.joinpath(*name.split(".")).with_suffix(".py").read_text(encoding="utf-8")
+
+
+def parse_module(name: str, text: str) -> Module:
+    tree, lines, start = ast.parse(text), text.splitlines(), 0
+    module = Module(ast.get_docstring(tree) or "")
+    for node in tree.body:
+        if isinstance(node, ast.Import):
+            module.imports |= {alias.asname or alias.name: (alias.name, None) for alias in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            origin = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
+            module.imports |= {alias.asname or alias.name: (origin, alias.name) for alias in node.names}
+        elif start:  # The first statement is the docstring. The others keep the comments above them.
+            module.statements[node] = "\n".join(lines[start : node.end_lineno]).strip("\n")
+        start = node.end_lineno or start
+    return module
+
+
+def defined_names(node: ast.stmt) -> list[str]:
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        return [node.name]
+    return [name.id for name in ast.walk(node) if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store)]
+
+
+class Bundle:
+    """All of an entry module, and whatever it reaches in the package."""
+
+    def __init__(self, name: str, entry: Module) -> None:
+        self.modules = {name: entry}
+        self.used: set[ast.stmt] = set()
+        self.owners: dict[str, tuple[str, str | None]] = {}
+        for node in entry.statements:
+            self.keep(name, node)
+        self.entry = name
+
+    def keep(self, module: str, node: ast.stmt) -> None:
+        if node not in self.used:
+            self.used.add(node)
+            for name in ast.walk(node):
+                if isinstance(name, ast.Name):
+                    self.resolve(module, name.id)
+
+    def resolve(self, module_name: str, name: str) -> None:
+        if module_name not in self.modules:
+            self.modules[module_name] = parse_module(module_name, module_text(module_name))
+        module = self.modules[module_name]
+        nodes = [node for node in module.statements if name in defined_names(node)]
+        owner = (module_name, name) if nodes else module.imports.get(name)
+        if owner and not nodes and owner[0].startswith("tokeneng"):
+            self.resolve(owner[0], name)
+        elif owner:
+            if self.owners.setdefault(name, owner) != owner:
+                raise RuntimeError(f"`{name}` means one thing in {owner[0]} and another in {self.owners[name][0]}.")
+            for node in nodes:
+                self.keep(module_name, node)
+
+    def ordered(self, name: str, done: dict[str, Module]) -> dict[str, Module]:
+        """The modules, each after those that it imports."""
+        for origin, _ in self.modules[name].imports.values():
+            if origin in self.modules and origin not in done:
+                self.ordered(origin, done)
+        done[name] = self.modules[name]
+        return done
+
+    def import_lines(self) -> str:
+        names: dict[str, list[str]] = {}
+        groups: tuple[list[str], list[str]] = ([], [])
+        for local, (origin, name) in sorted(self.owners.items(), key=lambda item: (item[1][0], item[0])):
+            if name is None:
+                alias = "" if local == origin else f" as {local}"
+                groups[origin not in sys.stdlib_module_names].append(f"import {origin}{alias}")
+            elif not origin.startswith("tokeneng"):
+                names.setdefault(origin, []).append(name)
+        for origin, members in names.items():
+            groups[origin.split(".")[0] not in sys.stdlib_module_names].append(
+                f"from {origin} import {', '.join(members)}"
+            )
+        return "\n\n".join("\n".join(group) for group in groups)
+
+    def text(self) -> str:
+        parts = [self.import_lines()]
+        for module in self.ordered(self.entry, {}).values():
+            if kept := [text for node, text in module.statements.items() if node in self.used]:
+                parts += [f"# ==== {module.doc.splitlines()[0]}", *kept]
+        return "\n\n\n".join(parts) + "\n"
+
+
+def link(entry: str, renames: Mapping[str, str], origins: Mapping[str, str]) -> str:
+    """Bundle a module of modeling/ with its placeholder names renamed, and some imported from `origins` instead."""
+    name = f"{MODELING}.{entry}"
+    module = parse_module(name, re.sub(r"\w+", lambda word: renames.get(word[0], word[0]), module_text(name)))
+    module.imports |= {member: (f"{MODELING}.{origin}", member) for member, origin in origins.items()}
+    return Bundle(name, module).text()
+
+
+def class_prefix(method: str, family: str) -> str:
+    return catalog.settings_class(method).__name__.removesuffix("Settings") + catalog.layout(family).title
+
+
+def file_header(summary: str) -> str:
+    note = 'Written by tokeneng. Each section starts with "====".'
+    return f'# SPDX-License-Identifier: Apache-2.0\n"""{summary}\n\n{note}\n"""\n\n'
+
+
+def modeling_source(method: str, family: str) -> str:
+    """The text of `modeling_<method>_<family>.py`."""
+    title, prefix = catalog.layout(family).title, class_prefix(method, family)
+    names = {
+        "ChosenMethod": prefix.removesuffix(title),
+        "FamilyModel": f"Mitigated{title}",
+        "FamilyConfig": f"{title}Config",
+    }
+    origins = dict(zip(names.values(), [f"methods.{method}.maths", *[f"families.{family}.model"] * 2], strict=True))
+    names |= {
+        "ExportConfig": f"{prefix}Config",
+        "ExportModel": f"{prefix}ForConditionalGeneration",
+        "export_type": f"{method}_{family}",
+    }
+    header = file_header(
+        f"{title} with {catalog.method_facts(method)['title']} built in. Its settings are in config.json."
+    )
+    return header + link("requirement", {}, {}).lstrip() + "\n" + link("checkpoint", names, origins)

@@ -1,0 +1,71 @@
+"""Finding a source's weight files, and checking them by their headers alone."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..files import read_json
+from .source import Source, stays_inside
+
+HEADER_LIMIT = 100_000_000  # The safetensors format's own.
+
+
+class Header(NamedTuple):
+    tensors: dict[str, dict[str, Any]]
+    data_start: int
+    sha256: str
+
+
+class Shards(NamedTuple):
+    names: list[str]
+    index: str | None
+    weight_map: dict[str, str]
+
+
+def read_header(path: Path) -> Header:
+    with path.open("rb", buffering=0) as file:
+        length = int.from_bytes(file.read(8), "little")
+        raw = file.read(length) if length < HEADER_LIMIT else b""
+    try:
+        tensors = {name: entry for name, entry in json.loads(raw).items() if name != "__metadata__"}
+        expected = 8 + length + max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
+    except (ValueError, LookupError, TypeError, AttributeError):
+        raise ValueError(
+            f"{path} is truncated or not a safetensors file. Download it again (with Git: `git lfs pull`)."
+        ) from None
+    if (size := path.stat().st_size) != expected:
+        raise ValueError(
+            f"{path} is truncated or damaged: it has {size} bytes and needs {expected}. Download it again."
+        )
+    return Header(tensors, 8 + length, hashlib.sha256(raw).hexdigest())
+
+
+def find_shards(source: Source) -> Shards:
+    """The weight files that transformers would load."""
+    for single in ("model.safetensors", "pytorch_model.bin"):
+        if single in source.files:
+            return Shards([single], None, {})
+        if (index := f"{single}.index.json") in source.files:
+            break
+    else:
+        raise ValueError(
+            f"{source.name} has no model.safetensors, pytorch_model.bin or index of them. Download its weights."
+        )
+    weight_map = read_json(source.path(index)).get("weight_map")
+    if not weight_map or not isinstance(weight_map, dict):
+        raise ValueError(f"{index} lists no weights. Download it again.")
+    for name in weight_map.values():
+        if not stays_inside(name):
+            raise ValueError(f"{index} points outside its folder, at {name!r}. Use an index that names its own shards.")
+        if name not in source.files:
+            raise ValueError(f"The shard {name} is missing from {source.name}. Download it again.")
+    return Shards(sorted(set(weight_map.values())), index, weight_map)
+
+
+def check_shards(folder: Path, shards: Shards) -> dict[str, Header]:
+    headers = {name: read_header(folder / name) for name in shards.names}
+    for key, name in shards.weight_map.items():
+        if key not in headers[name].tensors:
+            raise ValueError(f"The weight {key} is missing from {name}. Download the checkpoint again.")
+    return headers

@@ -1,0 +1,26 @@
+"""Reading and writing the JSON files of checkpoints and results."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON ({error}). Repair or download it again.") from None
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object. Repair or download it again.")
+    return content
+
+
+def write_json(path: Path, content: Any) -> None:
+    replace_text(path, json.dumps(content, indent=2) + "\n")
+
+
+def replace_text(path: Path, text: str) -> None:
+    """Write a file whole or not at all, and never through a link to another."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8", newline="\n")
+    partial.replace(path)

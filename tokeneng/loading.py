@@ -1,0 +1,64 @@
+"""Loading an export in PyTorch, on a device and in a dtype that are fast on this machine."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+from .locating import locate
+from .modeling.settings import unknown
+
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+def weight_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+def pick_device(name: str | None) -> torch.device:
+    accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+    if name in (None, "auto"):
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(str(name).lower())
+    except RuntimeError:
+        raise ValueError(unknown("device", name, ["cpu", "cuda", "cuda:1", "mps"])) from None
+    present = accelerator and device.type == accelerator.type and (device.index or 0) < torch.accelerator.device_count()
+    if device.type != "cpu" and not present:
+        raise ValueError(f"PyTorch finds no device '{name}' on this machine. Leave out --device, or pass --device cpu.")
+    return device
+
+
+def pick_dtype(name: str | None, device: torch.device, folder: Path) -> torch.dtype:
+    if name not in (None, "auto"):
+        if name not in DTYPES:
+            raise ValueError(unknown("dtype", name, DTYPES))
+        return DTYPES[name]
+    if device.type == "cuda":
+        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type != "cpu":
+        return torch.float16
+    # Without bfloat16 instructions float32 is faster, but a large model would not fit in it.
+    native = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16", "bf16"))
+    return torch.bfloat16 if native or weight_bytes(folder) > 5e9 else torch.float32
+
+
+def load(
+    checkpoint: str | Path,
+    *,
+    device: str | None = None,
+    dtype: str | None = None,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+) -> tuple[Any, Any]:
+    """An export's model and processor. A folder's code always runs; a Hub id's needs `trust_remote_code`."""
+    folder, place = locate(checkpoint, trust_remote_code, revision), pick_device(device)
+    try:
+        model = AutoModelForImageTextToText.from_pretrained(
+            folder, trust_remote_code=True, dtype=pick_dtype(dtype, place, folder)
+        )
+    except SafetensorError as error:
+        raise ValueError(f"A weight file of {checkpoint} is damaged ({error}). Export or download it again.") from None
+    return model.to(place), AutoProcessor.from_pretrained(folder, trust_remote_code=True)

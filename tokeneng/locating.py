@@ -1,0 +1,29 @@
+"""Finding an export on disk or on the Hub."""
+
+from pathlib import Path
+
+from .exporter.manifest import MANIFEST, Manifest
+from .exporter.source import hub_source, looks_like_hub_id
+from .files import read_json
+
+
+def locate(checkpoint: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> Path:
+    """The folder of an export. One on the Hub is downloaded, if its code may run."""
+    folder = Path(checkpoint).expanduser()
+    if folder.is_dir():
+        if not (folder / "config.json").is_file() or "mitigation" not in read_json(folder / "config.json"):
+            raise ValueError(f"{checkpoint} is not a tokeneng export. Make one with `tokeneng export`.")
+        return folder
+    if not isinstance(checkpoint, str) or not looks_like_hub_id(checkpoint):
+        raise FileNotFoundError(
+            f"{checkpoint} is neither a folder nor a Hub id. Make an export with `tokeneng export`."
+        )
+    if not trust_remote_code:
+        raise ValueError(
+            f"There is no folder {checkpoint}. If it is a Hub id, loading runs its code: "
+            "read that, then pass --trust-remote-code."
+        )
+    source = hub_source(checkpoint, revision)
+    if MANIFEST not in source.files:
+        raise ValueError(f"{checkpoint} is not a tokeneng export: it has no {MANIFEST}. Export it first.")
+    return source.download(list(Manifest.read(source.download([MANIFEST])).files))

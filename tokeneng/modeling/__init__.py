@@ -1,0 +1,1 @@
+"""The code that ships inside checkpoints: a shared core, methods/ and families/."""

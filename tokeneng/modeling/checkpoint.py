@@ -1,0 +1,28 @@
+"""The classes that config.json names.
+
+The exporter puts a method and a family in place of the three aliases, and renames the classes after them.
+"""
+
+from transformers import PreTrainedConfig as FamilyConfig
+
+from .compat import inherit_key_names
+from .method import Method as ChosenMethod
+from .model import MitigatedModel as FamilyModel
+from .model import MitigationConfig
+
+
+class ExportConfig(MitigationConfig, FamilyConfig):
+    """A model type of its own keeps Auto classes from loading the weights as the plain model."""
+
+    model_type = "export_type"
+
+
+class ExportModel(FamilyModel):
+    config_class = ExportConfig
+    method_class = ChosenMethod
+
+
+inherit_key_names(ExportModel)
+# With these, `save_pretrained` writes this file beside the weights.
+ExportConfig.register_for_auto_class()
+ExportModel.register_for_auto_class("AutoModelForImageTextToText")

@@ -1,0 +1,31 @@
+"""LLaVA in the llava-hf layout: one crop for each image."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...layout import Layout, Plan
+
+
+def cells_per_crop(config: Any) -> int:
+    vision = config.vision_config
+    has_cls, drops_first = vision.model_type == "clip_vision_model", config.vision_feature_select_strategy == "default"
+    return (vision.image_size // vision.patch_size) ** 2 + has_cls - drops_first
+
+
+def plan_whole_images(config: Any, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> list[Plan]:
+    return [Plan([index], list(range(cells_per_crop(config)))) for index in range(len(inputs["pixel_values"]))]
+
+
+def processor_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    vision = config.get("vision_config") or {}
+    return {
+        "processor_class": "LlavaProcessor",
+        "patch_size": vision.get("patch_size", 14),
+        "num_additional_image_tokens": int(vision.get("model_type") != "siglip_vision_model"),
+        "vision_feature_select_strategy": config.get("vision_feature_select_strategy", "default"),
+    }
+
+
+LAYOUT = Layout(
+    "Llava", plan_whole_images, processor_defaults, towers={"clip_vision_model": 12, "siglip_vision_model": 12}
+)

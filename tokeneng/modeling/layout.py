@@ -1,0 +1,44 @@
+"""What is known of a family without torch: which checkpoints belong to it, and where its visual tokens come from."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Plan(NamedTuple):
+    """How one image becomes visual tokens."""
+
+    crops: list[int]  # Its crops, as indices into `pixel_values` flattened to (crops, 3, height, width).
+    cells: list[int]  # For each token, its index in those crops' features laid end to end; -1 is a newline token.
+
+
+def deal_images(plans: Sequence[Plan], rows: Sequence[Sequence[int]], image_token: int) -> list[range]:
+    """Which images fill the placeholders of each row."""
+    dealt, start = [], 0
+    wanted = [row.count(image_token) for row in rows]
+    for count in wanted:
+        stop = start
+        while count > 0 and stop < len(plans):
+            count, stop = count - len(plans[stop].cells), stop + 1
+        if count:
+            break
+        dealt.append(range(start, stop))
+        start = stop
+    if len(dealt) < len(rows) or start < len(plans):
+        raise ValueError(
+            f"The prompt has {sum(wanted)} image tokens, but its images give {sum(len(p.cells) for p in plans)}. "
+            "Pass one image for each placeholder, through this checkpoint's processor."
+        )
+    return dealt
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A family's facts. Its package is named after its `model_type`."""
+
+    title: str
+    # (config, rows of token ids, the processor's image inputs as tensors or arrays) -> one plan for each image
+    plan_images: Callable[[Any, Sequence[Sequence[int]], Mapping[str, Any]], list[Plan]]
+    processor_defaults: Callable[[Mapping[str, Any]], dict[str, Any]]  # From config.json, for processor_config.json.
+    towers: Mapping[str, int]  # The vision model types that work, the default first, each with its default depth.
+    refused: Mapping[str, str] = field(default_factory=dict)  # Methods and formats that cannot work, with the reason.

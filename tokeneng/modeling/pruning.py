@@ -1,0 +1,70 @@
+"""Ranking visual tokens by the attention that a question pays them."""
+
+import torch
+from torch import Tensor
+
+from .attention import Attention, attention_scores, by_modality, masked_softmax, rotate, visible
+from .decoder import Row
+from .tokens import Tokens
+
+
+def find_question(visual: Tensor, labelled: Tensor) -> Tensor:
+    """Mark the text after the last visual token and before any answer, or else that visual token."""
+    index = torch.arange(visual.shape[0], device=visual.device)
+    last = (index * visual.long()).max()
+    text = (index > last) & ((labelled & (index > last)).long().cumsum(dim=0) == 0)
+    return text | ((index == last) & (text.long().sum() == 0))
+
+
+def attention_paid(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
+    """The attention probability that each key gets, summed over queries and averaged over heads, in float32."""
+    return masked_softmax(attention_scores(queries.float(), keys.float()), mask).mean(dim=1).sum(dim=1)[0]
+
+
+def best_per_image(scores: Tensor, images: Tensor, quotas: Tensor) -> Tensor:
+    """Mark the `quotas[i]` best entries of each image i. `images` gives each entry's image, or -1."""
+    order = scores.topk(scores.shape[0]).indices
+    members = images[order, None] == torch.arange(quotas.shape[0], device=images.device)
+    chosen = (members & (members.long().cumsum(dim=0) <= quotas)).long().sum(dim=1)
+    return torch.zeros_like(chosen).scatter(0, order, chosen) > 0
+
+
+def kept_tokens(scores: Tensor, images: Tensor, quotas: Tensor, question: Tensor) -> Tensor:
+    """Mark all text and each image's best tokens. A visual token that stands in for the question always stays."""
+    return (images < 0) | best_per_image(scores.masked_fill(question, torch.inf), images, quotas)
+
+
+def image_numbers(row: Row) -> Tensor:
+    """Which of the row's images each token belongs to; -1 for text."""
+    images = torch.full_like(row.tokens.positions[0], -1)
+    counts = images.new_tensor([len(picture.embeds) for picture in row.pictures])
+    images[row.tokens.visual[0]] = torch.repeat_interleave(counts)
+    return images
+
+
+class RankingAttention(Attention):
+    def rank(self, row: Row, track_name: str, tokens: Tokens, question: Tensor) -> Tensor:
+        """The attention that each of `tokens` would get from the question in this layer. No cache is written."""
+        decoder, asked = row.loop.decoder, question.nonzero()[:, 0]
+        normed = by_modality(decoder.layers[self.layer_idx].input_layernorm, tokens.embeds, tokens.visual)
+        normed, positions = normed.to(asked.device), tokens.positions
+        cos, sin = (part.to(asked.device) for part in decoder.rotary_emb(normed, positions))
+        queries = self.project(self.q_proj, normed[:, asked], tokens.visual[:, asked]).to(asked.device)
+        queries = rotate(queries, cos[:, asked], sin[:, asked])
+        keys = rotate(self.project(self.k_proj, normed, tokens.visual).to(asked.device), cos, sin)
+        if seen := row.loop.seen.get(track_name, 0):
+            track, only = row.loop.request.tracks[track_name], slice(row.index, row.index + 1)
+            keys = torch.cat([track.tapes[self.layer_idx].keys[only, :, :seen].to(keys), keys], dim=2)
+            positions = torch.cat([track.slots.keys[only, 0, :seen, 0], positions], dim=1)
+        keys = keys.float()
+        blocks = zip(queries.split(64, dim=2), (asked + seen).split(64), strict=True)  # These bound the memory.
+        paid = [attention_paid(block, keys, visible(slots, positions, row.loop.window)) for block, slots in blocks]
+        return torch.stack(paid).sum(dim=0)[seen:]
+
+
+@torch.no_grad()
+def prune(row: Row, question: Tensor, quotas: Tensor) -> Tensor:
+    """The indices of the tokens that pass the cut, by the question's attention in the layer before it."""
+    attention = row.loop.decoder.layers[row.loop.request.method.cut - 1].self_attn
+    scores = attention.rank(row, "main", row.tokens._replace(embeds=row.previous), question)
+    return kept_tokens(scores, image_numbers(row), quotas.to(scores.device), question).nonzero()[:, 0]

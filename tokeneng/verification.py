@@ -1,0 +1,110 @@
+"""`tokeneng verify`."""
+
+import gc
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from .exporter.manifest import Manifest
+from .files import read_json
+from .locating import locate
+from .modeling.chat import encode_chat
+
+STEPS = 4
+PROMPT = "Describe this image."
+
+
+def test_card() -> Image.Image:
+    """A detailed image, wide enough to need few tiles."""
+    bands = [
+        Image.effect_mandelbrot((320, 80), (-2, -1, 1, 1), 30),
+        Image.linear_gradient("L"),
+        Image.radial_gradient("L"),
+    ]
+    return Image.merge("RGB", [band.resize((320, 80)) for band in bands])
+
+
+def generate_steps(model: Any, inputs: dict[str, Any]) -> Any:
+    options = {"output_scores": True, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(**inputs, max_new_tokens=STEPS, do_sample=False, num_beams=1, eos_token_id=None, **options)
+    return output.sequences, output.scores, output.logits
+
+
+def stock_logits(folder: Path, family: str, inputs: dict[str, Any], sequence: Any, like: Any) -> Any:
+    """What transformers' own class computes on the same files, for the last steps of a sequence."""
+    import torch
+    from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+
+    ours = ("model_type", "architectures", "auto_map", "mitigation", "vocabulary")
+    config = CONFIG_MAPPING[family](**{k: v for k, v in read_json(folder / "config.json").items() if k not in ours})
+    model = AutoModelForImageTextToText.from_pretrained(
+        folder, config=config, dtype=like.dtype, trust_remote_code=False
+    )
+    inputs = {name: value.to(like.dtype) if value.is_floating_point() else value for name, value in inputs.items()}
+    inputs |= {"input_ids": sequence[:, :-1], "attention_mask": torch.ones_like(sequence[:, :-1])}
+    with torch.no_grad():
+        return model.to(like.device)(**inputs, logits_to_keep=STEPS).logits[0].float()
+
+
+def verify(
+    checkpoint: str | Path,
+    *,
+    dtype: str | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+) -> dict[str, Any]:
+    """Prove that an export is whole and that its method runs. Returns each finding, or raises at the first failure."""
+    folder = locate(checkpoint, trust_remote_code, revision)
+    manifest = Manifest.read(folder)
+    manifest.check(folder)
+    linked = sum("sha256" not in entry for entry in manifest.files.values())
+    checks = {
+        "files": f"{len(manifest.files)} match the manifest"
+        + f", {linked} linked ones by size and header only" * bool(linked)
+    }
+
+    import torch
+    from transformers import CONFIG_MAPPING
+
+    from .loading import load, weight_bytes
+
+    # Float32 makes the comparisons sharp, where it is cheap.
+    model, processor = load(folder, device=device, dtype=dtype or ("float32" if weight_bytes(folder) < 2e9 else None))
+    checks["weights"] = "none is missing"
+    inputs = {name: value.to(model.device) for name, value in encode_chat(processor, [test_card()], PROMPT).items()}
+    _, scores, _ = generate_steps(model, inputs)
+    with model.mitigation_disabled():
+        sequence, base_scores, base_logits = generate_steps(model, inputs)
+    like = torch.empty(0, dtype=model.dtype, device=model.device)
+    del model
+    gc.collect()
+
+    gap = 0.0
+    if manifest.family in CONFIG_MAPPING:
+        expected = stock_logits(folder, manifest.family, inputs, sequence, like)
+        gap = float((torch.cat(base_logits) - expected).abs().max())
+        if not gap <= (1e-4 if like.dtype == torch.float32 else 0.05) * max(1.0, float(expected.abs().max())):
+            raise ValueError(
+                f"With the method disabled, logits differ from the stock model's by {gap:.2g}. Export again."
+            )
+        checks["disabled"] = (
+            f"logits equal the stock model's within {gap:.1e}, in {str(like.dtype).removeprefix('torch.')}"
+        )
+    else:
+        checks["disabled"] = "not compared: transformers has no class of its own for this family"
+    ours, base = (torch.cat(steps).log_softmax(dim=-1) for steps in (scores, base_scores))
+    change = (ours - base).abs()
+    largest, ruled_out = (
+        float(change[change.isfinite()].max()) if change.isfinite().any() else 0.0,
+        change.isinf().any(),
+    )
+    if ours.isnan().any() or not (ruled_out or largest > max(1e-4, gap)):
+        raise ValueError(
+            f"{manifest.method} does not change the scores, or makes them NaN. Export with other settings."
+        )
+    checks["method"] = (
+        f"{manifest.method} moves scores by up to {largest:.2g}" + ", and rules out unlikely tokens" * bool(ruled_out)
+    )
+    return {"ok": True, "checks": checks}
