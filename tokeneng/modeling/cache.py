@@ -25,7 +25,6 @@ class Tape(DynamicLayer):
     def append(self, keys: Tensor, values: Tensor, generated: bool, room: int) -> tuple[Tensor, Tensor]:
         """Add slots (batch, heads, slots, width) and return all so far; a static step returns the empty ones too."""
         if generated and self.is_compileable:
-            self.keys, self.values = self.buffers
             self.keys.index_copy_(2, self.cursor, keys)
             self.values.index_copy_(2, self.cursor, values)
             self.cursor.add_(1)
@@ -35,8 +34,11 @@ class Tape(DynamicLayer):
         if not generated or self.length > self.buffers[0].shape[2]:
             self.reserve(keys, values, start, self.length + room)
         self.buffers[0][:, :, start : self.length], self.buffers[1][:, :, start : self.length] = keys, values
-        self.keys, self.values = (buffer[:, :, : self.length] for buffer in self.buffers)
-        return self.keys, self.values
+        self.expose()
+        return self.keys[:, :, : self.length], self.values[:, :, : self.length]
+
+    def expose(self) -> None:
+        self.keys, self.values = (part if self.is_compileable else part[:, :, : self.length] for part in self.buffers)
 
     def reserve(self, keys: Tensor, values: Tensor, used: int, size: int) -> None:
         if self.is_compileable:  # Sizes are rounded so that similar requests share one compiled step.
@@ -62,7 +64,7 @@ class Tape(DynamicLayer):
         for tape in (self, *self.followers):
             if tape.buffers:
                 tape.buffers = [move(buffer) for buffer in tape.buffers]
-                tape.keys, tape.values = (buffer[:, :, : tape.keys.shape[2]] for buffer in tape.buffers)
+                tape.expose()
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.move_rows(lambda buffer: buffer[torch.as_tensor(beam_idx, device=buffer.device)])

@@ -54,7 +54,13 @@ class DecoderLoop:
             padded = not real.all()
             if track:
                 track.padded = padded
-            if padded or length < total or self.window and total > self.window or self.attentions is not None:
+            if (
+                padded
+                or length < total
+                or self.window
+                and positions.max() >= self.window
+                or self.attentions is not None
+            ):
                 mask = visible(torch.arange(total - length, total, device=real.device), positions, self.window)
         elif self.window:
             mask = (real & (tokens.positions - positions < self.window))[:, None, None]

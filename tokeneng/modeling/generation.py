@@ -92,7 +92,7 @@ class Generation(GenerationMixin):
         if length < 1:
             raise ValueError("The cache already holds this whole prompt. Pass the conversation with its new tokens.")
         images = {name: kwargs.pop(name, None) for name in IMAGE_INPUTS}
-        turn = Turn(length, self.read_new_images(input_ids, length, images) if pictures is None else pictures)
+        turn = Turn(length, self.read_images(input_ids, length, **images) if pictures is None else pictures)
         criteria = StoppingCriteriaList(stopping_criteria or [])
         if (
             getattr(self.current_method().settings, "stop_on_repeat", False)
@@ -117,24 +117,6 @@ class Generation(GenerationMixin):
         output = self.generate(**inputs, pictures=pictures * len(prompts), **options)
         answers = processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
         return [answer.strip() for answer in answers]
-
-    def read_new_images(self, input_ids: Tensor, length: int, images: dict[str, Any]) -> list[list[Picture]]:
-        """The pictures in the last `length` tokens. The images of earlier turns may be sent again, or left out."""
-        counts = (input_ids[:, -length:] == self.config.image_token_id).sum(dim=1).tolist()
-        if length < input_ids.shape[1] and not any(counts):
-            return []
-        try:
-            return self.read_images(input_ids[:, -length:], **images)
-        except ValueError:
-            if length == input_ids.shape[1]:
-                raise
-        rows = self.read_images(input_ids, **images)
-        for row, count in zip(rows, counts, strict=True):
-            while sum(len(picture.embeds) for picture in row) > count:
-                row.pop(0)
-        if [sum(len(picture.embeds) for picture in row) for row in rows] != counts:
-            raise ValueError("The cache ends inside an image. Give each image's tokens in one call.")
-        return rows
 
     def _prepare_cache_for_generation(
         self, config: Any, model_kwargs: dict[str, Any], mode: Any, *a: Any, **k: Any

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from .layout import deal_images
+from .layout import Plan, deal_images
 from .tokens import Picture
 
 
@@ -40,15 +40,27 @@ class ImageReading:
         features, saliency = zip(*(self.encode_crops(chunk, salient) for chunk in chunks), strict=True)
         return torch.cat(features), {layer: torch.cat([part[layer] for part in saliency]) for layer in salient}
 
-    def read_images(self, input_ids: Tensor, **inputs: Any) -> list[list[Picture]]:
-        """Encode a batch's images, and return each row's pictures. `inputs` are the processor's other outputs."""
-        rows, method = input_ids.tolist(), self.current_method()
-        plans = [] if inputs.get("pixel_values") is None else self.plan_images(self.config, rows, inputs)
-        dealt = deal_images(plans, rows, self.config.image_token_id)
-        if not plans:
-            return [[] for _ in rows]
+    def find_plans(self, rows: list[list[int]], new: int, inputs: dict[str, Any]) -> list[list[Plan]]:
+        """Each row's images in its last `new` tokens. Those of earlier turns may be sent again, or left out."""
+        token, recent = self.config.image_token_id, [row[-new:] for row in rows]
+        if inputs.get("pixel_values") is None or recent != rows and not any(token in row for row in recent):
+            return deal_images([], recent, token)
+        plans = self.plan_images(self.config, recent, inputs)
+        if sum(len(plan.cells) for plan in plans) == sum(row.count(token) for row in recent):
+            return deal_images(plans, recent, token)
+        dealt = deal_images(self.plan_images(self.config, rows, inputs), rows, token)
+        for own, row in zip(dealt, recent, strict=True):
+            while sum(len(plan.cells) for plan in own) > row.count(token):
+                own.pop(0)
+        return deal_images([plan for own in dealt for plan in own], recent, token)
+
+    def read_images(self, input_ids: Tensor, new_tokens: int = 0, **inputs: Any) -> list[list[Picture]]:
+        """Each row's pictures, or those in its last `new_tokens`. `inputs` are the processor's other outputs."""
+        dealt, method = self.find_plans(input_ids.tolist(), new_tokens, inputs), self.current_method()
+        if not (plans := [plan for row in dealt for plan in row]):
+            return [[] for _ in dealt]
         crops, counts = inputs["pixel_values"].flatten(0, -4), [len(plan.crops) for plan in plans]
-        pixels = [crops[[crop for index in row for crop in plans[index].crops]] for row in dealt if row]
+        pixels = [crops[[crop for plan in row for crop in plan.crops]] for row in dealt if row]
         features, saliency = self.encode_in_chunks(torch.cat(pixels), method.saliency_layers)
         pictures, start = [], 0
         for plan, own in zip(plans, features.split(counts), strict=True):
@@ -59,4 +71,4 @@ class ImageReading:
             features, _ = self.encode_in_chunks(torch.cat(distorted), ())
             for picture, own in zip(pictures, features.split(counts), strict=True):
                 picture.distorted = self.arrange(own, picture.cells)
-        return [[pictures[index] for index in row] for row in dealt]
+        return [[pictures.pop(0) for _ in row] for row in dealt]

@@ -12,7 +12,7 @@ class Plan(NamedTuple):
     cells: list[int]  # For each token, its index in those crops' features laid end to end; -1 is a newline token.
 
 
-def deal_images(plans: Sequence[Plan], rows: Sequence[Sequence[int]], image_token: int) -> list[range]:
+def deal_images(plans: Sequence[Plan], rows: Sequence[Sequence[int]], image_token: int) -> list[list[Plan]]:
     """Which images fill the placeholders of each row."""
     dealt, start = [], 0
     wanted = [row.count(image_token) for row in rows]
@@ -22,7 +22,7 @@ def deal_images(plans: Sequence[Plan], rows: Sequence[Sequence[int]], image_toke
             count, stop = count - len(plans[stop].cells), stop + 1
         if count:
             break
-        dealt.append(range(start, stop))
+        dealt.append(list(plans[start:stop]))
         start = stop
     if len(dealt) < len(rows) or start < len(plans):
         raise ValueError(

@@ -123,7 +123,7 @@ class MitigatedModel(Generation, ImageReading):
 
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Any = None,
         *,
         pixel_values: Tensor | None = None,
         pixel_attention_mask: Tensor | None = None,

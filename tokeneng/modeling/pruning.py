@@ -23,7 +23,7 @@ def attention_paid(queries: Tensor, keys: Tensor, mask: Tensor) -> Tensor:
 
 def best_per_image(scores: Tensor, images: Tensor, quotas: Tensor) -> Tensor:
     """Mark the `quotas[i]` best entries of each image i. `images` gives each entry's image, or -1."""
-    order = scores.topk(scores.shape[0]).indices
+    order = scores.sort(descending=True, stable=True).indices
     members = images[order, None] == torch.arange(quotas.shape[0], device=images.device)
     chosen = (members & (members.long().cumsum(dim=0) <= quotas)).long().sum(dim=1)
     return torch.zeros_like(chosen).scatter(0, order, chosen) > 0

@@ -1,0 +1,46 @@
+"""python -m benchmarks: every table in docs/speed.md."""
+
+from pathlib import Path
+
+import click
+import torch
+import transformers
+
+from tokeneng import catalog
+
+from . import exporting, generation, models
+
+NAMES = [*models.RANDOM, *models.REAL]
+PARTS = ["export", "torch"]
+SHAPES = [*generation.SHAPES, "questions"]
+
+
+@click.command()
+@click.option("--model", "names", type=click.Choice(NAMES), multiple=True, default=NAMES)
+@click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS)
+@click.option("--method", "methods", type=click.Choice([*catalog.METHODS, "authors"]), multiple=True)
+@click.option("--shape", "shapes", type=click.Choice(SHAPES), multiple=True)
+@click.option("--device", default="cpu")
+@click.option("--rounds", default=3)
+@click.option("--tokens", type=click.IntRange(3), help="New tokens.  [default: 12 at 7B on a CPU, else 48]")
+@click.option("--work", type=Path, default=Path.home() / ".cache" / "tokeneng-benchmarks", help="Needs about 50 GB.")
+def main(names, parts, methods, shapes, device, rounds, tokens, work):
+    """Time tokeneng against stock transformers."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    place = (
+        torch.cuda.get_device_name(device) if device.startswith("cuda") else f"{torch.get_num_threads()} CPU threads"
+    )
+    print(f"torch {torch.__version__}, transformers {transformers.__version__}, {place}, medians of {rounds} rounds")
+    for name in names:
+        large = name.endswith("7b")
+        count = tokens or (12 if large and device == "cpu" else 48)
+        if "export" in parts and name == "llava-7b":
+            exporting.benchmark(name, work, rounds)
+        if "torch" in parts:
+            chosen = methods or {"llava-7b": [*catalog.METHODS, "authors"], "llava-next-7b": ["seeme"]}.get(name)
+            sizes = shapes or {"llava-7b": ["usual", "questions"], "llava-next-7b": ["usual"]}.get(name, SHAPES)
+            generation.benchmark(name, work, chosen or ["paint", "seeme", "authors"], sizes, device, rounds, count)
+
+
+main()

@@ -1,0 +1,224 @@
+"""Each method in its plainest form: one row, no cache, whole attention matrices, and the stock model's modules."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch.nn.functional import avg_pool2d, cosine_similarity, kl_div
+from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+
+@dataclass
+class Seen:
+    """One image, as the stock model sees it."""
+
+    embeds: torch.Tensor
+    attentions: list  # By vision layer, (crops, heads, keys, keys).
+    inputs: dict
+
+
+class Plain:
+    def __init__(self, stock, processor, method, settings):
+        self.stock, self.processor, self.method, self.settings = stock, processor, method, settings
+        self.config, self.decoder = stock.config, stock.get_decoder()
+        self.depth = len(self.decoder.layers)
+
+    def image_inputs(self, image):
+        return dict(self.processor(text=[str(self.processor.image_token)], images=[[image]], return_tensors="pt"))
+
+    def see(self, inputs):
+        attentions, embeds = [], []
+        towers = [m for name, m in self.stock.named_modules() if "vision" in name and name.endswith("self_attn")]
+        hooks = [m.register_forward_hook(lambda _, __, output: attentions.append(output[1])) for m in towers]
+        hooks.append(self.decoder.layers[0].input_layernorm.register_forward_pre_hook(lambda _, a: embeds.append(a[0])))
+        self.stock(**inputs)
+        for hook in hooks:
+            hook.remove()
+        return Seen(embeds[0][inputs["input_ids"] == self.config.image_token_id], attentions, inputs)
+
+    def spread(self, seen, per_patch):
+        """Values (crops, patches) for each of the image's tokens; 0 where a token is no patch."""
+        if self.config.model_type == "llava_next":
+            pack = self.stock.model.pack_image_features
+            packed = pack([per_patch[..., None]], seen.inputs["image_sizes"], "default", image_newline=torch.zeros(1))
+            return packed[0][0][:, 0]
+        return torch.cat([torch.zeros(len(seen.embeds) - per_patch.numel()), per_patch.flatten()])
+
+    def saliency(self, attention):
+        if self.config.vision_config.model_type == "clip_vision_model":
+            return attention[:, :, 0, 1:].mean(1)
+        received = attention.mean((1, 2))
+        side = math.isqrt(received.shape[1])
+        return avg_pool2d(received.view(-1, 1, side, side), getattr(self.config, "scale_factor", 1)).flatten(1)
+
+    def gains(self, seen):
+        s = self.settings
+        if self.method == "pai":
+            return torch.full((len(seen.embeds),), s["alpha"])
+        feeding = getattr(self.config, "vision_feature_layer", -1)
+        feeding = max(feeding) if isinstance(feeding, list) else feeding
+        early = self.saliency(seen.attentions[0])
+        late = self.saliency(seen.attentions[feeding if s["summary_layer"] is None else s["summary_layer"]])
+        gains = torch.zeros_like(early)
+        for crop, patches in enumerate(late):
+            gains[crop, early[crop].argsort(descending=True)[: math.floor(s["ratio"] * len(patches))]] = s["alpha"]
+            q1, q3 = patches.quantile(0.25), patches.quantile(0.75)
+            summary = patches > q3 + 1.5 * (q3 - q1)
+            if s["summary_ratio"] is not None:
+                summary = patches.argsort(descending=True)[: math.floor(s["summary_ratio"] * len(patches))]
+            gains[crop, summary] = s["beta"]
+        return self.spread(seen, gains)
+
+    def layer(self, index, hidden, positions, visual, boost=None, spin=()):
+        """One layer's output and attention probabilities. `boost` is (queries, keys); `spin` lists queries."""
+        layer, count = self.decoder.layers[index], len(hidden)
+        attention, heads = layer.self_attn, self.config.text_config.num_attention_heads
+
+        def call(module, x):
+            if hasattr(module, "multiway"):
+                return torch.stack([module.multiway[int(flag)](row) for row, flag in zip(x, visual, strict=True)])
+            return module(x)
+
+        normed = call(layer.input_layernorm, hidden)
+        q, k, v = (
+            call(p, normed).view(1, count, -1, attention.head_dim).transpose(1, 2)
+            for p in (attention.q_proj, attention.k_proj, attention.v_proj)
+        )
+        q, k = apply_rotary_pos_emb(q, k, *self.decoder.rotary_emb(v, positions[None]))
+        k, v = (part[0].repeat_interleave(heads // part.shape[1], 0) for part in (k, v))
+        scores = q[0] @ k.transpose(1, 2) / math.sqrt(attention.head_dim)
+        if boost is not None:
+            scores = scores + boost * scores.abs()
+        allowed = torch.ones(count, count).tril().bool()
+        if self.config.text_config.model_type == "mistral":
+            allowed &= positions[:, None] - positions < self.config.text_config.sliding_window
+        probabilities = scores.masked_fill(~allowed, -math.inf).softmax(-1)
+        mixed = probabilities @ v
+        for row in spin:
+            if visual[: row + 1].any():
+                order = scores[:, row, : row + 1][:, visual[: row + 1]].sum(1).argsort(descending=True)
+                mixed[order[math.floor(self.settings["ratio"] * heads) :], row] *= self.settings["scale"]
+        hidden = hidden + attention.o_proj(mixed.transpose(0, 1).flatten(1))
+        return hidden + layer.mlp(call(layer.post_attention_layernorm, hidden)), probabilities
+
+    def logits(self, hidden):
+        return self.stock.lm_head(self.decoder.norm(hidden[-1]))
+
+    def states(self, hidden, visual, options=lambda index: {}):
+        states = [hidden]
+        for index in range(self.depth):
+            states.append(self.layer(index, states[-1], torch.arange(len(hidden)), visual, **options(index))[0])
+        return states
+
+    def pool(self, seen):
+        """SeeMe's step 2, as (vector, token it takes its position from)."""
+        patch = torch.ones(len(seen.embeds))
+        if self.config.model_type == "llava_next":
+            patch = self.spread(seen, torch.ones_like(self.saliency(seen.attentions[0])))
+        z, members = seen.embeds, patch.nonzero()[:, 0].tolist()
+        pool = [(z[i], i) for i in members] if self.settings["pool_originals"] else []
+        for i in members:
+            cosines = cosine_similarity(z[i][None], z).tolist()
+            for j in sorted((j for j in members if j != i), key=lambda j: -cosines[j])[: self.settings["neighbors"]]:
+                weight = max(cosines[j], 0) / (max(cosines[j], 0) + 1)
+                pool.append((weight * z[i] + (1 - weight) * z[j], i))
+        return pool
+
+    def pruned_logits(self, hidden, visual, images, prompts):
+        """SeeMe and FastV. `images` pairs each Seen with its columns."""
+        s, cut = self.settings, self.settings["layer"]
+        for index in range(cut):
+            hidden, probabilities = self.layer(index, hidden, torch.arange(len(hidden)), visual)
+
+        def run(entries, index):
+            positions = torch.tensor([entry[1] for entry in entries])
+            return self.layer(index, torch.stack([entry[0] for entry in entries]), positions, visual[positions])
+
+        def lay_out(columns, before):
+            own = [[*before.get(c, []), *[(hidden[c], c, "kept")] * (c not in dropped)] for c in columns]
+            return [entry for entries in own for entry in entries]
+
+        dropped, selected = set(), {}
+        for start, stop in prompts:
+            new = [(seen, columns) for seen, columns in images if start <= columns[0] < stop]
+            if not new:
+                continue
+            question = list(range(new[-1][1][-1] + 1, stop)) or [stop - 1]
+            paid = probabilities[:, question if self.method == "seeme" else question[-1:]].mean((0, 1))
+            paid[stop - 1] = math.inf
+            for _, columns in new:
+                quota = s["ratio"] * len(columns)
+                quota = max(1, math.floor(quota)) if self.method == "seeme" else round(quota)
+                dropped |= set(sorted(columns, key=lambda c: -paid[c])[quota:]) - {stop - 1}
+            if self.method == "seeme":
+                pools = {c[0]: [(vector, c[i], c[0]) for vector, i in self.pool(seen)] for seen, c in new}
+                layout = lay_out(range(stop), selected | pools)
+                paid = run(layout, cut)[1][:, -len(question) :].mean((0, 1))
+                for first in pools:
+                    members = [i for i, entry in enumerate(layout) if entry[2] == first]
+                    selected[first] = [
+                        layout[i] for i in sorted(sorted(members, key=lambda i: -paid[i])[: s["select"]])
+                    ]
+        layout = lay_out(range(len(hidden)), selected)
+        self.pruned_length = len(layout)
+        for index in range(cut, self.depth):
+            layout = [(vector, entry[1]) for vector, entry in zip(run(layout, index)[0], layout, strict=True)]
+        return self.logits([layout[-1][0]])
+
+    def noised(self, seen):
+        """VCD's second view of one prompt's images."""
+        rates = [
+            1e-5 + (5e-3 - 1e-5) / (1 + math.exp(6 - 12 * t / 999)) for t in range(self.settings["noise_step"] + 1)
+        ]
+        signal = math.prod(1 - rate for rate in rates)
+        pixels = [one.inputs["pixel_values"] for one in seen]
+        noise = torch.randn(
+            sum(p.numel() for p in pixels), generator=torch.Generator().manual_seed(self.settings["seed"])
+        )
+        for one, p, e in zip(seen, pixels, noise.split([p.numel() for p in pixels]), strict=True):
+            yield self.see(one.inputs | {"pixel_values": signal**0.5 * p + (1 - signal) ** 0.5 * e.view_as(p)}).embeds
+
+    def scores(self, ids, seen, prompts):
+        """The scores of the token after `ids`. `prompts` are the spans that were not generated."""
+        s, visual, hidden = self.settings, ids == self.config.image_token_id, self.decoder.embed_tokens(ids)
+        if not seen:
+            return self.logits(self.states(hidden, visual)[-1])
+        hidden[visual] = torch.cat([one.embeds for one in seen])
+        columns = visual.nonzero()[:, 0].split([len(one.embeds) for one in seen])
+        images = [(one, own.tolist()) for one, own in zip(seen, columns, strict=True)]
+        if self.method in ("seeme", "fastv"):
+            return self.pruned_logits(hidden, visual, images, prompts)
+        last = self.method == "spin" or s.get("boost_first_token", False)
+        steered = [i for i in range(len(ids)) if not any(a <= i < b - last for a, b in prompts)]
+        if self.method == "spin":
+            return self.logits(self.states(hidden, visual, lambda _: {"spin": steered})[-1])
+        if self.method in ("paint", "pai"):
+            gains, boost = torch.zeros(len(ids)), torch.zeros(len(ids), len(ids))
+            gains[visual] = torch.cat([self.gains(one) for one in seen])
+            boost[steered] = gains
+            layers = range(s["start_layer"], s["end_layer"] or self.depth)
+            logits = self.logits(self.states(hidden, visual, lambda i: {"boost": boost} if i in layers else {})[-1])
+            if s["gamma"] == 1:
+                return logits
+            u = self.logits(self.states(hidden[~visual], visual[~visual])[-1]).log_softmax(-1)
+            scores = u + s["gamma"] * (logits.log_softmax(-1) - u)
+        else:
+            states = self.states(hidden, visual)
+            logits = self.logits(states[-1])
+        if self.method == "vcd":
+            turns = [[one for one, own in images if a <= own[0] < b] for a, b in prompts]
+            hidden[visual] = torch.cat([embeds for turn in turns for embeds in self.noised(turn)])
+            scores = (1 + s["alpha"]) * logits - s["alpha"] * self.logits(self.states(hidden, visual)[-1])
+        if self.method == "dola":
+            p, early = logits.log_softmax(-1), [self.stock.lm_head(states[j][-1]).log_softmax(-1) for j in s["layers"]]
+            scores = p - max(
+                early, key=lambda q: sum(kl_div(x, (p.exp() + q.exp()) / 2, reduction="sum") for x in (p, q))
+            )
+        cutoff = s["beta"] if self.method == "vcd" else 0.1
+        return scores.masked_fill(logits.softmax(-1) < cutoff * logits.softmax(-1).max(), -math.inf)
+
+    @torch.no_grad()
+    def follow(self, sequence, images, prompts):
+        """The scores for each token that `sequence` has after its last prompt."""
+        seen = [self.see(self.image_inputs(image)) for image in images]
+        return torch.stack([self.scores(sequence[:end], seen, prompts) for end in range(prompts[-1][1], len(sequence))])

@@ -1,0 +1,109 @@
+"""Tiny random checkpoints of each family, in the Hub's layouts, and the matrix of methods and families."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import save_file
+from tokenizers import Tokenizer
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+
+REFERENCE = Path(__file__).parent / "reference"
+TINY_LLAVA = REFERENCE / "tiny-llava"
+
+# A method joins every test with a line here and its plain version in plain.py.
+METHODS = {
+    "paint": {"start_layer": 1},
+    "pai": {"start_layer": 1, "end_layer": 3, "boost_first_token": True},
+    "seeme": {"layer": 2, "ratio": 0.3, "select": 5},
+    "vcd": {},
+    "dola": {"layers": [0, 1, 2]},
+    "spin": {"ratio": 0.5},
+    "fastv": {},
+}
+
+TEXT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 4, "num_attention_heads": 4}
+TEXT |= {"model_type": "llama", "num_key_value_heads": 2, "vocab_size": 384, "pad_token_id": 321}
+VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
+CLIP = VISION | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8}
+LLAVA = {"model_type": "llava", "image_token_index": 320, "text_config": TEXT, "vision_config": CLIP}
+PINPOINTS = [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96]]
+
+# A family joins every test with a line here.
+FAMILIES = {
+    "llava": LLAVA,
+    "llava-siglip-qwen2": LLAVA
+    | {"text_config": TEXT | {"model_type": "qwen2"}, "vision_config": CLIP | {"model_type": "siglip_vision_model"}}
+    | {"vision_feature_select_strategy": "full", "vision_feature_layer": -1},
+    "llava-mistral-window": LLAVA
+    | {"text_config": TEXT | {"model_type": "mistral", "sliding_window": 64}, "vision_feature_layer": [-3, -2]}
+    | {"vision_feature_select_strategy": "full"},
+    "idefics3": {"model_type": "idefics3", "image_token_id": 320, "scale_factor": 2, "text_config": TEXT}
+    | {"pad_token_id": 321, "vision_config": VISION | {"image_size": 32, "patch_size": 4}},
+    "llava_next": LLAVA | {"model_type": "llava_next", "image_grid_pinpoints": PINPOINTS},
+}
+
+
+def photo(seed, width=48, height=40):
+    coarse = np.random.default_rng(seed).integers(0, 256, (height // 4, width // 4, 3), dtype=np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def hub_key(key, family):
+    """The names that the Hub's LLaVA files use. Modern names would hide a missing rename."""
+    if family == "idefics3":
+        return key
+    key = re.sub(r"^model\.vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", key)
+    key = key.replace("model.language_model.", "language_model.model.").replace("lm_head", "language_model.lm_head")
+    return key.removeprefix("model.")
+
+
+def write_processor(folder, config):
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.json", "generation_config.json"):
+        shutil.copy(TINY_LLAVA / name, folder)
+    images = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 32}, "crop_size": 32}
+    name = {"llava": "Llava", "llava_next": "LlavaNext", "idefics3": "Idefics3"}[config["model_type"]]
+    processor = {
+        "patch_size": 8,
+        "num_additional_image_tokens": int(config["vision_config"].get("model_type") == "clip_vision_model"),
+        "vision_feature_select_strategy": config.get("vision_feature_select_strategy", "default"),
+    }
+    if name == "LlavaNext":
+        images |= {"image_processor_type": "LlavaNextImageProcessor", "image_grid_pinpoints": PINPOINTS}
+    if name == "Idefics3":
+        processor, sizes = {"image_seq_len": 16}, {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
+        images = {"image_processor_type": "Idefics3ImageProcessor", **sizes}
+        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        tiles = [f"<row_{row}_col_{column}>" for row in (1, 2) for column in (1, 2)]
+        tokenizer.add_special_tokens(["<fake_token_around_image>", "<end_of_utterance>", "<global-img>", *tiles])
+        tokenizer.save(str(folder / "tokenizer.json"))
+    named = {"processor_class": f"{name}Processor"}
+    edit_json(folder / "tokenizer_config.json", **named)
+    (folder / "preprocessor_config.json").write_text(json.dumps(images | named))
+    (folder / "processor_config.json").write_text(json.dumps(processor | named))
+
+
+def build(name, folder):
+    config = json.loads(json.dumps(FAMILIES[name]))
+    (folder / "config.json").write_text(json.dumps(config))
+    write_processor(folder, config)
+    model = AutoModelForImageTextToText.from_config(CONFIG_MAPPING[config.pop("model_type")](**config))
+    generator, weights = torch.Generator().manual_seed(0), {}
+    for key, value in sorted((hub_key(k, name), v) for k, v in model.state_dict().items()):
+        draw = torch.randn(value.shape, generator=generator)
+        if value.dim() == 1:
+            weights[key] = 0.2 * draw + key.endswith("weight")
+        else:
+            weights[key] = draw * (1.0 if "embed_tokens" in key else 1.3 * value[0].numel() ** -0.5)
+        if "lm_head" in key:
+            weights[key][320:] = 0  # Keeps image placeholders out of answers.
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder

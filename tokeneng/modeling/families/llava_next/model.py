@@ -1,0 +1,19 @@
+"""LLaVA-NeXT: LLaVA's vision side on several crops, and a learned newline token."""
+
+import torch
+from torch import Tensor
+from transformers import LlavaNextConfig, LlavaNextForConditionalGeneration
+
+from ..llava.model import LlavaVision
+from .layout import plan_anyres
+
+
+class MitigatedLlavaNext(LlavaVision, LlavaNextForConditionalGeneration):
+    base_model_type, config_class = "llava_next", LlavaNextConfig
+    plan_images = staticmethod(plan_anyres)
+
+    def arrange(self, features: Tensor, cells: Tensor) -> Tensor:
+        newline = self.model.image_newline
+        if newline.is_meta and not features.is_meta:
+            raise ValueError("`model.image_newline` is offloaded. Give it a device of its own in `device_map`.")
+        return torch.cat([features.flatten(0, 1), newline[None].to(features)])[cells]

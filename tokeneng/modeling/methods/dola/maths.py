@@ -1,0 +1,28 @@
+"""DoLa (Chuang et al., arXiv 2309.03883): contrast the output with that of the early layer that differs most."""
+
+import math
+
+from torch import Tensor
+
+from ...method import Method
+from ...settings import Depth
+from .settings import DolaSettings
+
+
+def divergences(final: Tensor, early: Tensor) -> Tensor:
+    """(KL(m || p) + KL(m || q)) / 2 for m = (p + q) / 2, as in the official code, from log-probabilities."""
+    mixture = final.logaddexp(early) - math.log(2)
+    return (mixture.exp() * (mixture - (final + early) / 2)).sum(dim=-1)
+
+
+class Dola(Method):
+    settings_class = DolaSettings
+
+    def __init__(self, settings: DolaSettings, depth: Depth, feature_layer: int) -> None:
+        super().__init__(settings, depth, feature_layer)
+        self.taps, self.cutoff = tuple(settings.layers or range(0, (depth.decoder + 1) // 2, 2)), 0.1
+
+    def score(self, logits: Tensor, references: Tensor) -> Tensor:
+        final, early = logits.log_softmax(dim=-1)[:, None], references.log_softmax(dim=-1)
+        farthest = divergences(final, early).argmax(dim=1)
+        return (final - early.take_along_dim(farthest[:, None, None], dim=1))[:, 0]

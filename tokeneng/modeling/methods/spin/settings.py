@@ -1,0 +1,14 @@
+"""SPIN's settings."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ...settings import Settings, setting
+
+
+@dataclass(frozen=True)
+class SpinSettings(Settings):
+    method: ClassVar[str] = "spin"
+
+    ratio: float = setting(0.95, float, "share of each layer's heads that stay as they are", high=1)
+    scale: float = setting(0.08, float, "factor on the other heads' outputs", high=1)
