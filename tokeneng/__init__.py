@@ -6,19 +6,25 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .answering import run
     from .catalog import describe as list
+    from .evaluation.benchmarks import score
+    from .evaluation.evaluate import evaluate as eval
+    from .evaluation.tuning import tune
     from .exporter.export import export
     from .loading import load
     from .verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["export", "list", "load", "run", "verify"]
+__all__ = ["eval", "export", "list", "load", "run", "score", "tune", "verify"]
 
 # Imported on first use, so that a command that needs no torch does not wait for it.
 HOMES = {
+    "eval": "evaluation.evaluate.evaluate",
     "export": "exporter.export.export",
     "list": "catalog.describe",
     "load": "loading.load",
     "run": "answering.run",
+    "score": "evaluation.benchmarks.score",
+    "tune": "evaluation.tuning.tune",
     "verify": "verification.verify",
 }
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from PIL import Image
 
+from .exporter.architecture import base_config
 from .exporter.manifest import Manifest
-from .files import read_json
 from .locating import locate
 from .modeling.chat import encode_chat
 
@@ -36,8 +36,7 @@ def stock_logits(folder: Path, family: str, inputs: dict[str, Any], sequence: An
     import torch
     from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
-    ours = ("model_type", "architectures", "auto_map", "mitigation", "vocabulary")
-    config = CONFIG_MAPPING[family](**{k: v for k, v in read_json(folder / "config.json").items() if k not in ours})
+    config = CONFIG_MAPPING[family].from_dict(base_config(folder))
     model = AutoModelForImageTextToText.from_pretrained(
         folder, config=config, dtype=like.dtype, trust_remote_code=False
     )

@@ -13,6 +13,7 @@ from .. import catalog
 from ..exporter.architecture import Architecture
 from ..exporter.source import Source
 from ..modeling.settings import Settings
+from .results import measured_text
 
 LICENCE_KEYS = ("license", "license_name", "license_link")
 LLAMA2_NOTICE = (
@@ -57,14 +58,6 @@ def licence_text(licence: Mapping[str, str], source: Source, known: Mapping[str,
     return f"{text} {LLAMA2_NOTICE}" if (licence or known).get("license") == "llama2" else text
 
 
-def measured_text(source: Source, settings: Settings) -> str:
-    return (
-        "Nobody has measured this method with these settings on this model's real weights, so it may help or harm. "
-        f"`tokeneng tune --model MODEL --method {settings.method} --images FOLDER --data FILE` looks for settings "
-        "that help on your images, and `tokeneng eval` compares an export with its base model."
-    )
-
-
 def render_card(
     source: Source, architecture: Architecture, settings: Settings, checkpoint: str, onnx: bool, converted: bool
 ) -> str:
@@ -93,7 +86,7 @@ def render_card(
             f"| `{item.name}` | {json.dumps(getattr(settings, item.name))} | {item.metadata['doc']} |"
             for item in fields(settings)
         ),
-        measured=measured_text(source, settings),
+        measured=measured_text(source.repo, settings),
         checked=facts["checked"],
         published=f"\nThe paper's own figures, which we have not rerun: {facts['published']}\n"
         if "published" in facts

@@ -23,6 +23,14 @@ def read_preset(path: Path, method: str) -> dict[str, Any]:
     return content["settings"]
 
 
+def resolve_shares(values: Mapping[str, Any], depth: Depth) -> dict[str, Any]:
+    """A layer written as {"share": x} is floor(x times the decoder's depth), and at least 1."""
+    return {
+        name: max(1, int(value["share"] * depth.decoder)) if isinstance(value, dict) and "share" in value else value
+        for name, value in values.items()
+    }
+
+
 def choose_settings(
     method: str, model: Mapping[str, Any], depth: Depth, preset: str | Path | None, overrides: Mapping[str, Any]
 ) -> Settings:
@@ -30,7 +38,7 @@ def choose_settings(
     name = str(preset or "default").lower()
     if name in PRESETS:
         values = catalog.method_facts(method).get("presets", {}).get(name, {}) | model.get(name, {}).get(method, {})
-        values = {k: max(1, int(v["share"] * depth.decoder)) if isinstance(v, dict) else v for k, v in values.items()}
+        values = resolve_shares(values, depth)
     elif (path := Path(str(preset)).expanduser()).is_file():
         values = read_preset(path, method)
     else:

@@ -1,9 +1,11 @@
 """Recognising a source's config, and writing the export's."""
 
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Any
 
 from .. import catalog
+from ..files import read_json
 from ..modeling.layout import Layout
 from ..modeling.settings import Depth, Settings
 from .bundle import class_prefix
@@ -47,6 +49,13 @@ class Architecture:
             "mitigation": {"method": settings.method, **asdict(settings)},
         }
         return ours | without_foreign_keys(self.config) | ours
+
+
+def base_config(folder: Path) -> dict[str, Any]:
+    """An export's config as its base model has it."""
+    config = read_json(folder / "config.json")
+    config["model_type"] = config["model_type"].removeprefix(f"{config['mitigation']['method']}_")
+    return {k: v for k, v in config.items() if k not in ("architectures", "auto_map", "mitigation", "vocabulary")}
 
 
 def recognise(config: dict[str, Any], name: str) -> Architecture:

@@ -1,0 +1,1 @@
+"""Benchmarks, statistics, tuning and reports."""

@@ -1,0 +1,51 @@
+"""Each benchmark's files and scoring rules."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...modeling.settings import unknown
+from ..tables import read_records
+from . import objects, pope
+from .amber import Amber
+from .chair import Chair
+from .mme import Mme
+
+NAMES = ("chair", "pope", "mme", "amber", "custom")
+Paths = str | Path | Sequence[str | Path]
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    return [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | Path) else paths)]
+
+
+def holds_questions(path: Path) -> bool:
+    if path.is_dir() or objects.whole_document(path):
+        return False
+    return "question" in read_records(path, pope.COLUMNS | objects.COLUMNS)[0].values
+
+
+def open_benchmark(name: str, truth: Paths, synonyms: str | Path | None = None) -> Any:
+    """`custom` is a user's own yes/no questions or objects, told apart by their columns."""
+    name, paths = name.lower(), as_paths(truth)
+    if name not in NAMES:
+        raise ValueError(unknown("benchmark", name, NAMES))
+    if not paths and name != "mme":
+        raise ValueError(f"{name} needs its ground truth. Pass --truth.")
+    if name == "custom" and holds_questions(paths[0]):
+        questions = pope.YesNo()
+        questions.read_questions(paths)
+        return questions
+    if name in ("chair", "custom"):
+        return Chair(paths, as_paths(synonyms)[0] if synonyms else None)
+    return {"pope": pope.Pope, "mme": Mme, "amber": Amber}[name](paths)
+
+
+def score(
+    benchmark: str, answers: str | Path, truth: Paths = (), *, synonyms: str | Path | None = None
+) -> dict[str, Any]:
+    """Score existing answers by a benchmark's official rules. Rates are percentages."""
+    if benchmark.lower() not in NAMES[:4]:
+        raise ValueError(unknown("benchmark", benchmark, NAMES[:4]))
+    opened = open_benchmark(benchmark, truth, synonyms)
+    return opened.score(opened.read_answers(as_paths(answers)[0]))

@@ -1,0 +1,157 @@
+"""Generating a benchmark's answers: in batches, each image read once, and nothing asked twice."""
+
+import gc
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from ..files import read_json
+from ..loading import load, pick_device, pick_dtype
+from ..modeling.chat import encode_chat
+from ..modeling.photos import open_photo
+from ..modeling.questions import pad_after_prefix, question_rows
+from .benchmarks.base import Answered, Item
+from .processes import Processes
+from .store import AnswerStore, base_identity, digest, file_digest
+
+PICTURE_BYTES = 2_000_000_000  # How much of the vision tower's work is kept for the next run.
+
+
+@dataclass
+class Reading:
+    """An image as one base model sees it, with the first prompt that was asked about it."""
+
+    pictures: list[Any]
+    prompt: str
+    ids: list[int]
+
+
+def batches(prompts: Mapping[str, list[str]], size: int) -> Iterator[list[tuple[str, str]]]:
+    """An image's several questions form a batch that shares its prefix. Lone questions batch across images."""
+    lone = [(image, own[0]) for image, own in prompts.items() if len(own) == 1]
+    groups = [[(image, prompt) for prompt in own] for image, own in prompts.items() if len(own) > 1]
+    for group in (*groups, lone):
+        yield from (group[start : start + size] for start in range(0, len(group), size))
+
+
+def pad_left(rows: Sequence[list[int]], pad_token: int) -> dict[str, Any]:
+    gaps = [max(map(len, rows)) - len(row) for row in rows]
+    return {
+        "input_ids": torch.tensor([[pad_token] * gap + row for row, gap in zip(rows, gaps, strict=True)]),
+        "attention_mask": torch.tensor([[0] * gap + [1] * len(row) for row, gap in zip(rows, gaps, strict=True)]),
+    }
+
+
+class Answerer:
+    """Answers items with one export after another, holding one model at a time."""
+
+    def __init__(
+        self,
+        results: Path,
+        files: Mapping[str, Path],
+        *,
+        batch_size: int,
+        longest_edge: int | None,
+        device: str | None,
+        dtype: str | None,
+    ) -> None:
+        if batch_size < 1 or longest_edge is not None and longest_edge < 1:
+            raise ValueError("--batch-size and --longest-edge must be at least 1.")
+        self.results, self.files, self.batch_size, self.longest_edge = results, files, batch_size, longest_edge
+        self.processes, self.dtype, self.deadline = Processes(device), dtype, math.inf
+        self.image_ids = {name: file_digest(path) for name, path in files.items()}
+        self.readings: dict[tuple[str, str], Reading] = {}
+        self.kept_bytes = 0
+        self.loaded: tuple[Path | None, Any, Any] = (None, None, None)
+
+    def dtype_name(self, folder: Path) -> str:
+        return str(pick_dtype(self.dtype, pick_device(self.processes.device), folder)).removeprefix("torch.")
+
+    def load(self, folder: Path) -> tuple[Any, Any]:
+        if self.loaded[0] != folder:
+            self.loaded = (None, None, None)
+            gc.collect()
+            model, processor = load(folder, device=self.processes.device, dtype=self.dtype)
+            if self.longest_edge:
+                if not hasattr(processor.image_processor, "max_image_size"):
+                    raise ValueError(
+                        "--longest-edge is for models that tile images by size, such as SmolVLM. Leave it out."
+                    )
+                processor.image_processor.size = type(processor.image_processor.size)(longest_edge=self.longest_edge)
+            self.loaded = (folder, model, processor)
+        return self.loaded[1:]
+
+    def read(self, base: str, image: str, prompt: str) -> Reading:
+        """An image's reading, reused where it holds all that the current method needs."""
+        _, model, processor = self.loaded
+        key, method = (base, self.image_ids[image]), model.current_method()
+        known, distorts = self.readings.get(key), method.distort(torch.zeros(1)) is not None
+        if known and not distorts and all(set(method.saliency_layers) <= set(p.saliency) for p in known.pictures):
+            return known
+        inputs = encode_chat(processor, [open_photo(self.files[image])], prompt)
+        reading = Reading(model.read_images(**inputs)[0], prompt, inputs["input_ids"][0].tolist())
+        self.kept_bytes += 0 if known else sum(picture.embeds.nbytes for picture in reading.pictures)
+        if known and not distorts or not known and self.kept_bytes < PICTURE_BYTES:
+            self.readings[key] = reading
+        return reading
+
+    @torch.no_grad()
+    def generate(self, batch: list[tuple[str, str]], readings: Mapping[str, Reading], tokens: int) -> list[str]:
+        _, model, processor = self.loaded
+        own = [readings[image] for image, _ in batch]
+        rows = [question_rows(processor, r.ids, 1, [r.prompt, p])[1] for r, (_, p) in zip(own, batch, strict=True)]
+        padded = (pad_after_prefix if len(readings) == 1 else pad_left)(rows, processor.tokenizer.pad_token_id or 0)
+        inputs = {name: value.to(model.device) for name, value in padded.items()}
+        options = {"max_new_tokens": tokens, "do_sample": False, "num_beams": 1}
+        output = model.generate(**inputs, pictures=[reading.pictures for reading in own], **options)
+        texts = processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
+        return [text.strip() for text in texts]
+
+    def answer(self, folder: Path, settings: Mapping[str, Any] | None, items: Sequence[Item], tokens: int) -> Answered:
+        """Greedy answers under the given settings, or the base model's for None."""
+        base = digest(base_identity(folder), self.dtype_name(folder), self.longest_edge)
+        code = settings and [file_digest(path) for path in sorted(folder.glob("modeling_*.py"))]
+        name = settings["method"] if settings else "base"
+        store = AnswerStore(
+            self.results / "answers", f"{name}-{digest(base, settings, code, tokens)}", self.processes.rank
+        )
+        prompts: dict[str, dict[str, str]] = {}
+        for item in items:
+            prompts.setdefault(item.image, {})[item.prompt] = digest(self.image_ids[item.image], item.prompt)
+        done = self.processes.merge(store.answers)
+        planned = list(batches({image: list(own) for image, own in prompts.items()}, self.batch_size))
+        todo = [rest for batch in planned if (rest := [(i, p) for i, p in batch if prompts[i][p] not in done])]
+        todo = todo[self.processes.rank :: self.processes.count]
+        readings: dict[str, Reading] = {}
+        with tqdm(
+            desc=name,
+            total=sum(map(len, todo)),
+            unit="answer",
+            disable=True if self.processes.rank or not todo else None,
+        ) as bar:
+            for batch in todo:
+                if time.monotonic() > self.deadline:
+                    break
+                model, _ = self.load(folder)
+                model.config.mitigation = settings or {}
+                with torch.no_grad(), nullcontext() if settings else model.mitigation_disabled():
+                    readings = {i: readings.get(i) or self.read(base, i, p) for i, p in dict(batch).items()}
+                    texts = self.generate(batch, readings, tokens)
+                pairs = zip(batch, texts, strict=True)
+                store.add([{"key": prompts[i][p], "image": i, "prompt": p, "answer": text} for (i, p), text in pairs])
+                bar.update(len(batch))
+        done = self.processes.merge(store.answers)
+        if any(key not in done for own in prompts.values() for key in own.values()):
+            raise TimeoutError("The time budget ran out. Finished answers are kept: run this again, or lower --limit.")
+        return [(item, done[prompts[item.image][item.prompt]]) for item in items]
+
+
+def exported_settings(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config.json")["mitigation"]

@@ -1,0 +1,109 @@
+"""A self-contained HTML report of an evaluation."""
+
+import base64
+import io
+import math
+from collections.abc import Mapping, Sequence
+from html import escape
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from ..modeling.photos import open_photo
+from .benchmarks.base import SHORT_ANSWER, Answered, Benchmark
+from .summary import conditions, table, title
+
+EXAMPLES = 24
+COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fbf")
+LEFT, RIGHT, TOP, BOTTOM = 56, 540, 16, 320  # The plot's edges.
+
+
+def table_html(rows: list[list[str]]) -> str:
+    cells = [
+        [f"<{tag}>{escape(cell)}</{tag}>" for cell in row]
+        for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)
+    ]
+    return "\n".join(f"<tr>{''.join(row)}</tr>" for row in cells)
+
+
+def chart_html(results: Mapping[str, Any]) -> str:
+    """Hallucination against recall. A point below the control's curve does better than saying less."""
+    runs, recall, headline = results["runs"], results["recall"], results["headline"]
+    points = [(run["scores"][recall], run["scores"][headline]) for run in runs]
+    spans = [max(10, 10 * math.ceil(1.05 * max(values) / 10)) for values in zip(*points, strict=True)]
+
+    def at(x: float, y: float) -> tuple[float, float]:
+        return round(LEFT + (RIGHT - LEFT) * x / spans[0], 1), round(BOTTOM - (BOTTOM - TOP) * y / spans[1], 1)
+
+    parts = []
+    for step in range(6):
+        x, y = at(spans[0] * step / 5, spans[1] * step / 5)
+        parts.append(f'<path class="grid" d="M{x} {TOP}V{BOTTOM}M{LEFT} {y}H{RIGHT}"/>')
+        parts.append(f'<text x="{x}" y="{BOTTOM + 18}" text-anchor="middle">{spans[0] * step // 5}</text>')
+        parts.append(f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{spans[1] * step // 5}</text>')
+    legend = ['<li><i style="background:#888;height:2px"></i>control: base captions, cut short</li>']
+    for index, (run, point) in enumerate(zip(runs, points, strict=True)):
+        colour = "#888" if "curve" in run else COLOURS[(index - 1) % len(COLOURS)]
+        if "curve" in run:
+            parts.append(f'<polyline points="{" ".join("{},{}".format(*at(*one)) for one in run["curve"])}"/>')
+        x, y = at(*point)
+        parts.append(f'<circle cx="{x}" cy="{y}" r="6" fill="{colour}"><title>{escape(run["name"])}</title></circle>')
+        legend.append(f'<li><i style="background:{colour}"></i>{escape(run["name"])}</li>')
+    parts.append(f'<text x="{(LEFT + RIGHT) / 2}" y="{BOTTOM + 40}" text-anchor="middle">{title(recall)} (%)</text>')
+    parts.append(
+        f'<text transform="translate(14 {BOTTOM / 2}) rotate(-90)" text-anchor="middle">{title(headline)} (%)</text>'
+    )
+    return (
+        "<h2>Hallucination against recall</h2><p>A point below the curve does better than simply saying less.</p>"
+        f'<div class="chart"><svg viewBox="0 0 560 370" role="img">{"".join(parts)}</svg><ul>{"".join(legend)}</ul></div>'
+    )
+
+
+def marked(text: str, spans: Sequence[tuple[int, int]]) -> str:
+    html, done = "", 0
+    for start, stop in spans:
+        html, done = f"{html}{escape(text[done:start])}<mark>{escape(text[start:stop])}</mark>", stop
+    return html + escape(text[done:]) if text else "<em>(empty)</em>"
+
+
+def thumbnail(path: Path) -> str:
+    image, buffer = open_photo(path), io.BytesIO()
+    image.thumbnail((420, 420))
+    image.save(buffer, "JPEG", quality=80)
+    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+
+def examples_html(
+    names: list[str], benchmark: Benchmark, answers: Sequence[Answered], files: Mapping[str, Path]
+) -> str:
+    """The items on which the runs differ come first, whichever of them is right."""
+    rows = [[(*pair, benchmark.invented(*pair)) for pair in row] for row in zip(*answers, strict=True)]
+    rows.sort(key=lambda row: (len({bool(spans) for *_, spans in row}) == 1, not any(spans for *_, spans in row)))
+    sections = []
+    for row in list({row[0][0]: row for row in rows}.values())[:EXAMPLES]:
+        item = row[0][0]
+        truth = (
+            item.truth if isinstance(item.truth, str) else ", ".join(sorted(item.truth[0] if item.kind else item.truth))
+        )
+        texts = "".join(
+            f"<div><h3>{escape(name)}</h3><p>{marked(text, spans)}</p></div>"
+            for name, (_, text, spans) in zip(names, row, strict=True)
+        )
+        sections.append(
+            f'<section><figure><img src="{thumbnail(files[item.image])}" alt="{escape(item.image)}"><figcaption>'
+            f"{escape(item.prompt.removesuffix(SHORT_ANSWER))}<br><b>Truth:</b> {escape(truth)}</figcaption></figure>"
+            f'<div class="answers">{texts}</div></section>'
+        )
+    return "\n".join(sections)
+
+
+def render_report(
+    results: Mapping[str, Any], benchmark: Benchmark, answers: Sequence[Answered], files: Mapping[str, Path]
+) -> str:
+    return Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).substitute(
+        title=escape(results["benchmark"].upper()),
+        conditions=escape(conditions(results)),
+        table=table_html(table(results)),
+        chart=chart_html(results) if results["recall"] else "",
+        examples=examples_html([run["name"] for run in results["runs"]], benchmark, answers, files),
+    )

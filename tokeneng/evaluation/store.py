@@ -1,0 +1,52 @@
+"""Answers on disk, filed under what produced them, so that a rerun repeats nothing and reuses nothing stale."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from ..exporter.architecture import base_config
+from ..exporter.manifest import MANIFEST, Manifest
+from ..exporter.processing import PROCESSOR_FILE
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def file_digest(path: Path) -> str:
+    return hashlib.sha256(path.read_bytes()).hexdigest()[:20]
+
+
+def base_identity(folder: Path) -> str:
+    """The same for all exports of one base model. Weights without a known hash count by their place on disk."""
+    listed, parts = Manifest.read(folder).files if (folder / MANIFEST).exists() else {}, []
+    for path in sorted(folder.iterdir()):
+        if path.suffix == ".safetensors":
+            stat, entry = path.stat(), listed.get(path.name, {})
+            parts.append(entry.get("size") == stat.st_size and entry.get("sha256") or (stat.st_ino, stat.st_mtime_ns))
+        elif PROCESSOR_FILE.fullmatch(path.name):
+            parts.append(file_digest(path))
+    return digest(parts, base_config(folder))
+
+
+class AnswerStore:
+    """One run's answers. Each process appends to a file of its own."""
+
+    def __init__(self, folder: Path, run: str, rank: int) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.path = folder / f"{run}.{rank}.jsonl"
+        self.answers: dict[str, str] = {}
+        for path in sorted(folder.glob(f"{run}.*.jsonl")):
+            for line in path.read_bytes().splitlines():
+                with contextlib.suppress(ValueError):  # A kill can tear the last line, whose item is then asked again.
+                    record = json.loads(line)
+                    self.answers.setdefault(record["key"], record["answer"])
+
+    def add(self, records: list[Mapping[str, str]]) -> None:
+        with self.path.open("ab+") as file:
+            torn = file.tell() > 0 and file.seek(-1, 2) >= 0 and file.read(1) != b"\n"
+            file.write(b"\n" * torn + "".join(json.dumps(record) + "\n" for record in records).encode())
+        self.answers |= {record["key"]: record["answer"] for record in records}

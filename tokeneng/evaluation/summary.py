@@ -1,0 +1,48 @@
+"""An evaluation's results as a table, for the terminal, cards and the report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+TITLES = {"chair_s": "CHAIRs", "chair_i": "CHAIRi", "f1": "F1", "yes_ratio": "Said yes", "chair": "CHAIR"}
+PROBLEMS = ("empty", "unparsed", "missing")
+
+
+def title(metric: str) -> str:
+    return TITLES.get(metric, metric.replace("_", " ").capitalize())
+
+
+def bracket(change: Mapping[str, float]) -> str:
+    return f"[{change['low']:+.1f}, {change['high']:+.1f}]"
+
+
+def table(results: Mapping[str, Any]) -> list[list[str]]:
+    """A header, then each base model followed by its exports."""
+    shown, captions = results["shown"], bool(results["recall"])
+    rows = [["Model", *map(title, shown), *["Control"] * captions, "Empty", "Unparsed", "Verdict"]]
+    for run in results["runs"]:
+        cells = [f"{run['scores'][metric]:.1f}" for metric in shown]
+        for index, metric in enumerate(shown):
+            if "changes" in run and metric in (results["headline"], results["recall"]):
+                cells[index] += f" {bracket(run['changes'][metric])}"
+        if captions:
+            cells.append(f"{run['control']['value']:.1f} {bracket(run['control'])}" if "control" in run else "")
+        rows.append([run["name"], *cells, *(str(run["scores"][name]) for name in PROBLEMS[:2]), run.get("verdict", "")])
+    return rows
+
+
+def conditions(results: Mapping[str, Any]) -> str:
+    setup = results["setup"]
+    text = (
+        f"{results['benchmark'].upper()}: {setup['items']} answers on {setup['images']} images, greedy, at most "
+        f"{setup['max_new_tokens']} new tokens, {setup['dtype']}"
+        + f", longest edge {setup['longest_edge']}" * bool(setup["longest_edge"])
+        + ". Brackets are 95% paired bootstrap intervals of the change from the base model."
+    )
+    control = " The control is the base model's captions cut at a sentence to equal recall, with the interval of the gap to it."
+    return text + control * bool(results["recall"])
+
+
+def markdown(rows: list[list[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
+    lines = [rows[0], ["-" * width for width in widths], *rows[1:]]
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)

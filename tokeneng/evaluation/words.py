@@ -1,0 +1,29 @@
+"""Words and sentences of English captions, without a part-of-speech tagger."""
+
+import re
+from collections import Counter
+from collections.abc import Container
+
+TOKEN = re.compile(r"\w+(?:[-/]\w+)*|'\w+|\S")
+ARTICLES = {"a", "an", "the", "of", "his", "her", "their"}
+IRREGULAR = {"mice": "mouse", "geese": "goose", "children": "child", "grandchildren": "grandchild"}
+PLURALS = [("s", ""), ("es", ""), ("ies", "y"), ("ves", "f"), ("ves", "fe"), ("men", "man")]
+
+
+def singular(word: str, known: Container[str]) -> str:
+    """The known noun that a word is the plural of, or else the word."""
+    forms = [word, IRREGULAR.get(word, word)]
+    forms += [word.removesuffix(end) + stem for end, stem in PLURALS if word.endswith(end)]
+    hisses = word.endswith(("ses", "xes", "zes", "ches", "shes", "oes"))  # So that "cares" is no car.
+    return next((form for form in forms if form in known and (hisses or form + "es" != word)), word)
+
+
+def sentence_ends(text: str) -> list[int]:
+    """Where a caption can be cut. A list's numbers end no sentence."""
+    return [match.end() for match in re.finditer(r"(?<!\d)[.!?]+(?=\s)|(?<=\S)\n", text.rstrip())] + [len(text)]
+
+
+def is_looping_caption(text: str) -> bool:
+    """Whether some sentence occurs three times or more."""
+    sentences = Counter(" ".join(part.lower().split()) for part in re.split(r"[.!?\n]+", text))
+    return any(count >= 3 for sentence, count in sentences.items() if sentence)
