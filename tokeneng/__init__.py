@@ -10,18 +10,22 @@ if TYPE_CHECKING:
     from .evaluation.evaluate import evaluate as eval
     from .evaluation.tuning import tune
     from .exporter.export import export
+    from .exporter.push import push
+    from .inspection import inspect
     from .loading import load
     from .verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["eval", "export", "list", "load", "run", "score", "tune", "verify"]
+__all__ = ["eval", "export", "inspect", "list", "load", "push", "run", "score", "tune", "verify"]
 
 # Imported on first use, so that a command that needs no torch does not wait for it.
 HOMES = {
     "eval": "evaluation.evaluate.evaluate",
     "export": "exporter.export.export",
+    "inspect": "inspection.inspect",
     "list": "catalog.describe",
     "load": "loading.load",
+    "push": "exporter.push.push",
     "run": "answering.run",
     "score": "evaluation.benchmarks.score",
     "tune": "evaluation.tuning.tune",

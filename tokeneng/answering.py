@@ -1,18 +1,20 @@
 """`tokeneng run`."""
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
-from dataclasses import dataclass
+import runpy
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
 from .locating import locate
-from .modeling.chat import encode_chat
+from .modeling.chat import check_decoding, encode_chat
 from .modeling.guard import is_looping, unpack_vocabulary
 from .modeling.photos import open_photo
+from .modeling.settings import unknown
 
+RUNTIMES = ("torch", "onnx")
 Photo = str | Path | Image.Image
 
 
@@ -29,40 +31,47 @@ def end_tokens(model: Any) -> list[int]:
     return tokens if isinstance(tokens, list) else [tokens]
 
 
-def torch_answerer(
-    folder: Path, photos: list[Image.Image], prompt: str, device: str | None, dtype: str | None, options: dict[str, Any]
-) -> Callable[[bool], Answer]:
+@dataclass
+class Decoding:
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    seed: int | None
+    stop_on_repeat: bool
+
+
+def torch_answers(
+    model: Any, processor: Any, photos: list[Image.Image], prompt: str, how: Decoding, compare: bool
+) -> Answer:
     import torch
 
-    from .loading import load
-
-    model, processor = load(folder, device=device, dtype=dtype)
     inputs = encode_chat(processor, photos, prompt)
-    input_ids, temperature = inputs.pop("input_ids").to(model.device), options["temperature"]
+    input_ids = inputs.pop("input_ids").to(model.device)
     with torch.no_grad():
-        pictures = model.read_images(input_ids, **inputs)
-    sampling = {"temperature": temperature, "top_p": options["top_p"], "top_k": 0} if temperature else {}
+        options = {"pictures": model.read_images(input_ids, **inputs), "attention_mask": torch.ones_like(input_ids)}
+    options |= {"max_new_tokens": how.max_new_tokens, "do_sample": how.temperature > 0, "num_beams": 1}
+    if how.temperature:
+        options |= {"temperature": float(how.temperature), "top_p": how.top_p, "top_k": 0}
 
-    def answer(mitigated: bool) -> Answer:
-        guard = mitigated and options["stop_on_repeat"] and model.config.mitigation.get("stop_on_repeat", False)
-        if options["seed"] is not None:
-            torch.manual_seed(options["seed"])
-        with nullcontext() if mitigated else model.mitigation_disabled():
-            tokens = model.generate(
-                input_ids,
-                attention_mask=torch.ones_like(input_ids),
-                pictures=pictures,
-                max_new_tokens=options["max_new_tokens"],
-                do_sample=bool(temperature),
-                num_beams=1,
-                stop_on_repeat=guard,
-                **sampling,
-            )[0, input_ids.shape[1] :].tolist()
+    def answer(guard: bool) -> Answer:
+        if how.seed is not None:
+            torch.manual_seed(how.seed)
+        tokens = model.generate(input_ids, stop_on_repeat=guard, **options)[0, input_ids.shape[1] :].tolist()
         looping = guard and photos and is_looping(tokens, unpack_vocabulary(model.config.vocabulary))
         reason = "loop_guard" if looping else "end" if tokens[-1] in end_tokens(model) else "max_new_tokens"
         return Answer(processor.decode(tokens, skip_special_tokens=True).strip(), tokens, reason)
 
-    return answer
+    result = answer(how.stop_on_repeat and model.config.mitigation.get("stop_on_repeat", False))
+    with model.mitigation_disabled():
+        result.base = answer(False) if compare else None
+    return result
+
+
+def open_runner(folder: Path, device: str | None = None, threads: int | None = None) -> Any:
+    """The runner that an ONNX export ships, which is the one that fits its graphs."""
+    if not (folder / "run_onnx.py").is_file():
+        raise ValueError(f"{folder} has no ONNX graphs. Export it with --format onnx.")
+    return runpy.run_path(str(folder / "run_onnx.py"))["Runner"](folder, device or "cpu", threads)
 
 
 def run(
@@ -76,18 +85,31 @@ def run(
     seed: int | None = None,
     stop_on_repeat: bool = True,
     compare: bool = False,
+    runtime: str = "torch",
     dtype: str | None = None,
     device: str | None = None,
     trust_remote_code: bool = False,
     revision: str | None = None,
 ) -> Answer:
     """Answer a prompt about any number of images. Decoding is greedy unless `temperature` is above 0."""
-    if not (max_new_tokens >= 1 and 0 <= temperature < float("inf") and 0 < top_p <= 1):
-        raise ValueError("max_new_tokens must be at least 1, temperature at least 0, and top_p above 0 and at most 1.")
+    check_decoding(max_new_tokens, temperature, top_p)
+    if runtime not in RUNTIMES:
+        raise ValueError(unknown("runtime", runtime, RUNTIMES))
+    if runtime == "onnx" and (compare or dtype):
+        raise ValueError(
+            "ONNX graphs have their method and dtype built in. For --compare or --dtype, use --runtime torch."
+        )
     photos = [open_photo(one) for one in ([image] if isinstance(image, Photo) else image)]
-    folder = locate(checkpoint, trust_remote_code, revision)
-    options = {"max_new_tokens": max_new_tokens, "temperature": temperature, "top_p": top_p, "seed": seed}
-    answer = torch_answerer(folder, photos, prompt, device, dtype, options | {"stop_on_repeat": stop_on_repeat})
-    result = answer(True)
-    result.base = answer(False) if compare else None
-    return result
+    folder, how = (
+        locate(checkpoint, trust_remote_code, revision),
+        Decoding(max_new_tokens, temperature, top_p, seed, stop_on_repeat),
+    )
+    if runtime == "onnx":
+        runner = open_runner(folder, device)
+        tokens, reasons = zip(*runner.tokens(photos, prompt, **asdict(how)), strict=True)
+        return Answer(
+            runner.processor.decode(list(tokens), skip_special_tokens=True).strip(), list(tokens), reasons[-1]
+        )
+    from .loading import load
+
+    return torch_answers(*load(folder, device=device, dtype=dtype), photos, prompt, how, compare)

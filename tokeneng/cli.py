@@ -2,14 +2,18 @@
 
 import json
 import os
+import shlex
 import sys
 from collections.abc import Callable
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 
 import tokeneng
+
+OWN_PROCESS = "own process"
 
 
 class Commands(click.Group):
@@ -51,6 +55,21 @@ def show(as_json: bool, result: Any, text: str) -> None:
     click.echo(json.dumps(result, indent=2, default=str) if as_json else text)
 
 
+def show_push(as_json: bool, pushed: Any) -> None:
+    place = f"{pushed.url} ({'private' if pushed.private else 'public'})"
+    actions = [f"  {action:7}{name}" for action in ("upload", "copy", "delete") for name in getattr(pushed, action)]
+    if not pushed.commit:
+        lines = [f"Would push to {place}:", *(actions or ["  nothing has changed"])]
+    else:
+        lines = [
+            f"{'Pushed to' if actions else 'Nothing has changed at'} {place}",
+            f"Commit {pushed.commit}",
+            "",
+            pushed.snippet,
+        ]
+    show(as_json, asdict(pushed), "\n".join(lines))
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 revision_option = click.option("--revision", help="Branch, tag or commit of a Hub repository.")
 model_options = options(
@@ -66,6 +85,26 @@ loading_options = options(
     device_options,
     click.option("--trust-remote-code", is_flag=True, help="Allow a Hub id, whose code will run."),
     revision_option,
+)
+push_options = options(
+    click.option("--public", is_flag=True, help="Create a public repository, or allow a push to one."),
+    click.option("--overwrite-repo", is_flag=True, help="Replace a repository that is not a tokeneng export."),
+    click.option("--dry-run", is_flag=True, help="List what would be sent."),
+)
+truth_options = options(
+    click.option(
+        "--truth", "--data", "truth", multiple=True, help="The ground truth's file or folder; may be repeated."
+    ),
+    click.option("--synonyms", help="CHAIR's word list.  [default: downloaded from its authors]"),
+)
+generation_options = options(
+    click.option("--images", required=True, help="The images' folder."),
+    truth_options,
+    click.option("--limit", type=int, help="Use only this many images, chosen at random."),
+    click.option("--max-new-tokens", type=click.IntRange(1), help="[default: 512 for captions, 8 for questions]"),
+    click.option("--batch-size", default=8),
+    click.option("--longest-edge", type=int, help="For SmolVLM: 1024 gives at most 5 tiles in place of 17."),
+    device_options,
 )
 
 
@@ -84,11 +123,31 @@ def main() -> None:
 @click.option("--preset", help="default, paper, or a file from `tokeneng tune`.")
 @click.option("--link", is_flag=True, help="Hard-link the weights in place of copying them.")
 @click.option("--force", is_flag=True, help="Replace an earlier export in the output folder.")
+@click.option(
+    "--format", type=click.Choice(["torch", "onnx"], case_sensitive=False), default="torch", help="onnx adds graphs."
+)
+@click.option("--quantize", metavar="int8", help="Quantize the ONNX decoder, for CPUs.")
+@click.option("--dtype", metavar="float16", help="The ONNX graphs' dtype, for CUDA.  [default: float32]")
+@click.option("--push-to-hub", metavar="REPO", help="Publish it. Without --output, nothing is kept locally.")
+@push_options
 @json_option
 def export(as_json: bool, **arguments: Any) -> None:
     """Write a checkpoint with a method built in."""
-    folder = tokeneng.export(**arguments)
-    show(as_json, {"output": folder}, f"Exported to {folder}")
+    result = tokeneng.export(**arguments)
+    if isinstance(result, Path):
+        show(as_json, {"output": result}, f"Exported to {result}")
+    else:
+        show_push(as_json, result)
+
+
+@main.command()
+@click.argument("folder")
+@click.argument("repo")
+@push_options
+@json_option
+def push(as_json: bool, **arguments: Any) -> None:
+    """Publish an export on the Hugging Face Hub."""
+    show_push(as_json, tokeneng.push(**arguments))
 
 
 @main.command()
@@ -102,6 +161,7 @@ def export(as_json: bool, **arguments: Any) -> None:
 @click.option("--seed", type=int, help="Makes sampling repeatable.")
 @click.option("--no-loop-guard", is_flag=True, help="Let the answer repeat itself.")
 @click.option("--compare", is_flag=True, help="Also give the unmitigated answer.")
+@click.option("--runtime", type=click.Choice(["torch", "onnx"], case_sensitive=False), default="torch")
 @loading_options
 @json_option
 def run(
@@ -110,6 +170,8 @@ def run(
     """Answer a prompt about images, with a folder or Hub id."""
     if more_images and len(image) > 1:
         raise click.UsageError("The images' order is ambiguous. List them all after one --image, or give each its own.")
+    if arguments["runtime"] == "onnx" and click.get_current_context().obj == OWN_PROCESS:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds importing it.
     answer = tokeneng.run(image=image + more_images, stop_on_repeat=not no_loop_guard, **arguments)
     show(
         as_json,
@@ -145,3 +207,72 @@ def list_(as_json: bool) -> None:
     for family, methods in found["pairs"].items():
         lines += [f"  {family:12}" + "".join(f"{','.join(formats) or '-':12}" for formats in methods.values())]
     show(as_json, found, "\n".join(line.rstrip() for line in lines))
+
+
+@main.command()
+@click.argument("checkpoint")
+@click.option("--image", required=True)
+@click.option("--output", "-o", required=True, help="The PNG file to write.")
+@click.option("--prompt", default="Describe this image.", help="SeeMe's and FastV's choice depends on it.")
+@click.option("--force", is_flag=True, help="Replace the output file.")
+@loading_options
+@json_option
+def inspect(as_json: bool, **arguments: Any) -> None:
+    """Draw the boosted, kept and fused tokens over an image."""
+    result = tokeneng.inspect(**arguments)
+    counts = ", ".join(f"{count} {kind}" for kind, count in result["marked"].items())
+    show(as_json, result, f"Drew {result['output']}: {counts}, of {result['tokens']} tokens")
+
+
+@main.command()
+@click.argument("benchmark", metavar="chair|pope|mme|amber")
+@click.option("--answers", required=True, help="The answers' file, or for MME their folder.")
+@truth_options
+@json_option
+def score(as_json: bool, **arguments: Any) -> None:
+    """Score existing answers by a benchmark's official rules."""
+    result = tokeneng.score(**arguments)
+    show(as_json, result, "\n".join(f"{name:24}{round(value, 2)}" for name, value in result.items()))
+
+
+@main.command("eval")
+@click.argument("benchmark", metavar="chair|pope|mme|amber|custom")
+@click.argument("checkpoints", nargs=-1, required=True)
+@generation_options
+@click.option("--prompt", help="Replaces the request for a caption.")
+@click.option("--output", "-o", default="tokeneng-results", help="The folder for answers, results and the report.")
+@click.option("--write-card", is_flag=True, help="Add the results to each export's card.")
+@click.option("--trust-remote-code", is_flag=True, help="Allow Hub ids, whose code will run.")
+@json_option
+def eval_(as_json: bool, **arguments: Any) -> None:
+    """Measure exports beside their base model. A rerun resumes."""
+    from .evaluation.summary import conditions, markdown, table
+
+    if "report" in (results := tokeneng.eval(**arguments)):  # Of several processes, the first one prints.
+        show(as_json, results, f"{markdown(table(results))}\n\n{conditions(results)}\nReport: {results['report']}")
+
+
+@main.command()
+@model_options
+@generation_options
+@click.option("--budget", default=30.0, help="Minutes.")
+@click.option("--holdout", default=0.3, help="The share of images kept for the final check.")
+@click.option("--output", "-o", help="The preset to write.  [default: METHOD-preset.json]")
+@click.option("--results", default="tokeneng-results", help="The folder for answers, from which a rerun resumes.")
+@click.option("--force", is_flag=True, help="Replace the preset.")
+@json_option
+def tune(as_json: bool, **arguments: Any) -> None:
+    """Choose a method's settings on your own images, and write a preset."""
+    from .evaluation.summary import markdown, trial_table
+
+    result = tokeneng.tune(**arguments)
+    lines = [markdown(trial_table(result["trials"])), "", result["conclusion"]]
+    lines += [f"The budget left {result['untried']} settings untried."] * bool(result["untried"])
+    lines += [f"Use it with: tokeneng export --preset {shlex.quote(str(result['preset']))} ..."] * bool(
+        result["preset"]
+    )
+    show(as_json, result, "\n".join(lines))
+
+
+def script() -> None:
+    main(obj=OWN_PROCESS, prog_name="tokeneng")

@@ -6,6 +6,7 @@ from typing import Any
 
 from PIL import Image
 
+from .answering import open_runner
 from .exporter.architecture import base_config
 from .exporter.manifest import Manifest
 from .locating import locate
@@ -46,6 +47,20 @@ def stock_logits(folder: Path, family: str, inputs: dict[str, Any], sequence: An
         return model.to(like.device)(**inputs, logits_to_keep=STEPS).logits[0].float()
 
 
+def compare_onnx(folder: Path, inputs: dict[str, Any], answer: list[int], expected: Any, exact: bool) -> str:
+    """Follow PyTorch's answer with the graphs, and measure the share of probability that moves."""
+    import torch
+
+    runner = open_runner(folder)
+    steps = runner.scores({name: value.cpu().numpy() for name, value in inputs.items()}, answer, STEPS)
+    found, expected = torch.stack([torch.from_numpy(step) for step in steps]).log_softmax(dim=-1), expected.cpu()
+    gap = float((found.exp() - expected.exp()).abs().sum(dim=-1).mean() / 2)
+    limit = 1e-3 if exact and runner.facts["precision"] == "float32" else 0.25  # Rounding moves tokens across the cut.
+    if not gap <= limit:
+        raise ValueError(f"The ONNX graphs' probabilities differ from PyTorch's by {gap:.2g}. Export again.")
+    return f"the {runner.facts['precision']} graphs' probabilities equal PyTorch's within {gap:.1e}"
+
+
 def verify(
     checkpoint: str | Path,
     *,
@@ -73,7 +88,7 @@ def verify(
     model, processor = load(folder, device=device, dtype=dtype or ("float32" if weight_bytes(folder) < 2e9 else None))
     checks["weights"] = "none is missing"
     inputs = {name: value.to(model.device) for name, value in encode_chat(processor, [test_card()], PROMPT).items()}
-    _, scores, _ = generate_steps(model, inputs)
+    answer, scores, _ = generate_steps(model, inputs)
     with model.mitigation_disabled():
         sequence, base_scores, base_logits = generate_steps(model, inputs)
     like = torch.empty(0, dtype=model.dtype, device=model.device)
@@ -106,4 +121,6 @@ def verify(
     checks["method"] = (
         f"{manifest.method} moves scores by up to {largest:.2g}" + ", and rules out unlikely tokens" * bool(ruled_out)
     )
+    if manifest.format == "onnx":
+        checks["onnx"] = compare_onnx(folder, inputs, answer[0, -STEPS:].tolist(), ours, like.dtype == torch.float32)
     return {"ok": True, "checks": checks}

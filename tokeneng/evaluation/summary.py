@@ -1,6 +1,7 @@
 """An evaluation's results as a table, for the terminal, cards and the report."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 TITLES = {"chair_s": "CHAIRs", "chair_i": "CHAIRi", "f1": "F1", "yes_ratio": "Said yes", "chair": "CHAIR"}
@@ -28,6 +29,20 @@ def table(results: Mapping[str, Any]) -> list[list[str]]:
             cells.append(f"{run['control']['value']:.1f} {bracket(run['control'])}" if "control" in run else "")
         rows.append([run["name"], *cells, *(str(run["scores"][name]) for name in PROBLEMS[:2]), run.get("verdict", "")])
     return rows
+
+
+def trial_table(trials: Sequence[Mapping[str, Any]]) -> list[list[str]]:
+    """The settings that `tune` tried, by the values in which they differ."""
+    first = trials[0]["settings"]
+    varied = [name for name in first if any(trial["settings"][name] != first[name] for trial in trials)]
+    return [[*varied, "Gain (points)", "Outcome"]] + [
+        [
+            *(json.dumps(trial["settings"][name]) for name in varied),
+            f"{trial['gain']:+.1f}",
+            f"rejected: {trial['rejected']}" if trial["rejected"] else "ahead" if trial["beats_base"] else "not ahead",
+        ]
+        for trial in trials
+    ]
 
 
 def conditions(results: Mapping[str, Any]) -> str:

@@ -9,6 +9,7 @@ from ..files import read_json
 from ..modeling.layout import Layout
 from ..modeling.settings import Depth, Settings
 from .bundle import class_prefix
+from .conversions import Conversion, find_conversion
 
 # What transformers assumes for the layers, width and MLP width that a sparse config leaves out.
 DECODER_SIZES = {"llama": (32, 4096, 11008), "mistral": (32, 4096, 14336), "qwen2": (32, 4096, 22016)}
@@ -32,6 +33,7 @@ class Architecture:
     layout: Layout
     depth: Depth
     known: dict[str, Any]  # Its entry among the known models, if it has one.
+    conversion: Conversion | None  # For a source in another layout than `config` describes.
 
     def modeling_file(self, method: str) -> str:
         return f"modeling_{method}_{self.family}.py"
@@ -58,11 +60,12 @@ def base_config(folder: Path) -> dict[str, Any]:
     return {k: v for k, v in config.items() if k not in ("architectures", "auto_map", "mitigation", "vocabulary")}
 
 
-def recognise(config: dict[str, Any], name: str) -> Architecture:
-    family = config.get("model_type")
+def recognise(config: dict[str, Any], name: str, folder: Path | None = None) -> Architecture:
     if "mitigation" in config:
         raise ValueError(f"{name} is already a tokeneng export. Export its base model instead.")
-    if family not in catalog.FAMILIES:
+    if conversion := find_conversion(config, folder):
+        config = conversion.config
+    if (family := config.get("model_type")) not in catalog.FAMILIES:
         raise ValueError(
             f"{name} has the unsupported architecture '{family}'. Use one of: {', '.join(catalog.FAMILIES)}."
         )
@@ -78,4 +81,4 @@ def recognise(config: dict[str, Any], name: str) -> Architecture:
     sizes = [text.get(key, default) for key, default in zip(SIZE_KEYS, DECODER_SIZES[decoder], strict=True)]
     depth = Depth(sizes[0], vision.get("num_hidden_layers", layout.towers[tower]))
     known = [model for model in catalog.known_models().values() if (model["family"], model["sizes"]) == (family, sizes)]
-    return Architecture(config, family, layout, depth, known[0] if known else {})
+    return Architecture(config, family, layout, depth, known[0] if known else {}, conversion)

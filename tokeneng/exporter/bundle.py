@@ -3,7 +3,7 @@
 import ast
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from importlib.util import resolve_name
 from pathlib import Path
@@ -51,12 +51,14 @@ def defined_names(node: ast.stmt) -> list[str]:
 class Bundle:
     """All of an entry module, and whatever it reaches in the package."""
 
-    def __init__(self, name: str, entry: Module) -> None:
+    def __init__(self, name: str, entry: Module, extras: Iterable[str]) -> None:
         self.modules = {name: entry}
         self.used: set[ast.stmt] = set()
         self.owners: dict[str, tuple[str, str | None]] = {}
         for node in entry.statements:
             self.keep(name, node)
+        for member in extras:
+            self.resolve(name, member)
         self.entry = name
 
     def keep(self, module: str, node: ast.stmt) -> None:
@@ -116,11 +118,15 @@ def link(entry: str, renames: Mapping[str, str], origins: Mapping[str, str]) -> 
     name = f"{MODELING}.{entry}"
     module = parse_module(name, re.sub(r"\w+", lambda word: renames.get(word[0], word[0]), module_text(name)))
     module.imports |= {member: (f"{MODELING}.{origin}", member) for member, origin in origins.items()}
-    return Bundle(name, module).text()
+    return Bundle(name, module, origins).text()
+
+
+def method_class_name(method: str) -> str:
+    return catalog.settings_class(method).__name__.removesuffix("Settings")
 
 
 def class_prefix(method: str, family: str) -> str:
-    return catalog.settings_class(method).__name__.removesuffix("Settings") + catalog.layout(family).title
+    return method_class_name(method) + catalog.layout(family).title
 
 
 def file_header(summary: str) -> str:
@@ -132,11 +138,13 @@ def modeling_source(method: str, family: str) -> str:
     """The text of `modeling_<method>_<family>.py`."""
     title, prefix = catalog.layout(family).title, class_prefix(method, family)
     names = {
-        "ChosenMethod": prefix.removesuffix(title),
+        "ChosenMethod": method_class_name(method),
         "FamilyModel": f"Mitigated{title}",
         "FamilyConfig": f"{title}Config",
     }
     origins = dict(zip(names.values(), [f"methods.{method}.maths", *[f"families.{family}.model"] * 2], strict=True))
+    if processor := catalog.layout(family).processor:
+        origins[processor] = f"families.{family}.model"
     names |= {
         "ExportConfig": f"{prefix}Config",
         "ExportModel": f"{prefix}ForConditionalGeneration",

@@ -36,11 +36,14 @@ def fill_in(path: Path, defaults: dict[str, Any]) -> None:
         write_json(path, content | missing)
 
 
-def complete_processor(folder: Path, architecture: Architecture) -> None:
+def complete_processor(folder: Path, architecture: Architecture, method: str) -> None:
     """Add what older saves leave out. Without it AutoProcessor gives a bare tokenizer, or miscounts image tokens."""
     if not any((folder / name).exists() for name in CONFIGS[1:]) or not (folder / CONFIGS[0]).exists():
         raise ValueError("The source lacks its processor's files. Add them with `processor.save_pretrained(folder)`.")
-    fill_in(folder / "processor_config.json", architecture.layout.processor_defaults(architecture.config))
+    defaults = architecture.layout.processor_defaults(architecture.config)
+    if own := architecture.layout.processor:
+        defaults["auto_map"] = {"AutoProcessor": architecture.modeling_file(method).removesuffix("py") + own}
+    fill_in(folder / "processor_config.json", defaults)
 
 
 def pack_vocabulary(folder: Path) -> str:

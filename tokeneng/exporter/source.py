@@ -89,7 +89,10 @@ def find_source(model: str | Path, revision: str | None = None) -> Source:
     if (path / "config.json").is_file():
         if revision:
             raise ValueError(f"{model} is a folder, which has no revisions. Leave out --revision.")
-        return folder_source(path.resolve())
+        source = folder_source(path.resolve())
+        if cached := re.search(r"/models--([\w.-]+?)--([\w.-]+)/snapshots/(\w{40})$", path.resolve().as_posix()):
+            source.name, source.repo, source.commit = cached[2], f"{cached[1]}/{cached[2]}", cached[3]
+        return source
     if (alias := str(model).lower()) in known:
         source = hub_source(known[alias]["repo"], revision)
         source.name = alias

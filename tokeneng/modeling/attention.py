@@ -29,7 +29,7 @@ class Step:
 
     method: Method
     views: list[View]
-    visual: Tensor
+    visual: Tensor | None  # None where no token is visual.
     generated: bool
     room: int
     attentions: list[Tensor] | None
@@ -74,7 +74,7 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor 
     return output.reshape(batch, heads, rows, width)
 
 
-def by_modality(module: Any, states: Tensor, visual: Tensor) -> Tensor:
+def by_modality(module: Any, states: Tensor, visual: Tensor | None) -> Tensor:
     """Call a norm or a projection, which in some families has other weights for visual tokens."""
     return module(states, visual) if getattr(module, "has_modalities", False) else module(states)
 
@@ -87,7 +87,7 @@ class Attention(torch.nn.Module):
         self.layer_idx, self.head_dim = stock.layer_idx, stock.head_dim
         self.q_proj, self.k_proj, self.v_proj, self.o_proj = stock.q_proj, stock.k_proj, stock.v_proj, stock.o_proj
 
-    def project(self, projection: Any, states: Tensor, visual: Tensor) -> Tensor:
+    def project(self, projection: Any, states: Tensor, visual: Tensor | None) -> Tensor:
         return by_modality(projection, states, visual).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
 
     def forward(

@@ -22,3 +22,8 @@ def encode_chat(processor: Any, images: Sequence[Any], prompt: str, tensors: str
     text = chat_text(processor, len(images), prompt)
     options = text_options(processor, text)
     return dict(processor(text=[text], images=[list(images)] if images else None, return_tensors=tensors, **options))
+
+
+def check_decoding(max_new_tokens: int, temperature: float, top_p: float) -> None:
+    if not (max_new_tokens >= 1 and 0 <= temperature < float("inf") and 0 < top_p <= 1):
+        raise ValueError("max_new_tokens must be at least 1, temperature at least 0, and top_p above 0 and at most 1.")

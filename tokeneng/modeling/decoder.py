@@ -82,7 +82,8 @@ class DecoderLoop:
                 contrast = contrast.take(ALL, slice(borrowed)).join(rest)
             views.append(self.open_view("contrast", contrast, False, borrowed))
             packed = tokens.join(contrast.take(ALL, slice(borrowed, None)))
-        step = Step(self.request.method, views, packed.visual, self.generated, self.request.room, self.attentions)
+        visual = None if self.generated else packed.visual
+        step = Step(self.request.method, views, visual, self.generated, self.request.room, self.attentions)
         hidden = packed.embeds
         rotary = self.decoder.rotary_emb(hidden, packed.positions.clamp(min=0))
         for index in layers:

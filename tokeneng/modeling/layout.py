@@ -42,3 +42,4 @@ class Layout:
     processor_defaults: Callable[[Mapping[str, Any]], dict[str, Any]]  # From config.json, for processor_config.json.
     towers: Mapping[str, int]  # The vision model types that work, the default first, each with its default depth.
     refused: Mapping[str, str] = field(default_factory=dict)  # Methods and formats that cannot work, with the reason.
+    processor: str | None = None  # A processor class in its model.py, where transformers has none.

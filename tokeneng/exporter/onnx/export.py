@@ -1,0 +1,76 @@
+"""Adding ONNX graphs and their runner to an export's folder."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from ... import catalog
+from ...files import read_json, replace_text, write_json
+from ..architecture import base_config
+from ..bundle import MODELING, file_header, link, method_class_name
+from . import seeme
+from .decoder import Decoder
+from .graph import FLOAT, INT64, Graph
+from .ops import guidance_op
+from .vision import vision_graphs
+from .weights import Weights
+
+
+def meta_model(folder: Path, dtype: torch.dtype) -> Any:
+    """The export's model without its weights."""
+    settings, base = read_json(folder / "config.json")["mitigation"], base_config(folder)
+    method, family = settings["method"], base["model_type"]
+    parent = getattr(import_module(f"{MODELING}.families.{family}.model"), f"Mitigated{catalog.layout(family).title}")
+    method_class = getattr(import_module(f"{MODELING}.methods.{method}.maths"), method_class_name(method))
+    config = parent.config_class.from_dict(base | {"mitigation": settings})
+    with torch.device("meta"):
+        model = type("Export", (parent,), {"method_class": method_class, "__module__": parent.__module__})(config)
+    for module in model.modules():  # The one buffer that a tower has, and that no file holds.
+        if torch.is_tensor(getattr(module, "position_ids", None)):
+            module.position_ids = torch.arange(module.position_ids.shape[1])[None]
+    return model.to(dtype).eval().requires_grad_(False)
+
+
+def embedding_graph(weights: Weights) -> Graph:
+    g, table = Graph("embed_tokens"), weights.stored("embed_tokens.weight")
+    rows = g("Gather", g.initializer(table), g.input("input_ids", INT64, ["batch", "length"]))
+    g.output("inputs_embeds", g.cast(rows, weights.kind), weights.kind, ["batch", "length", table.dims[1]])
+    return g
+
+
+def guidance_graph(model: Any) -> Graph:
+    g, vocabulary = Graph("guidance"), model.config.text_config.vocab_size
+    scores = g.call(guidance_op(model.current_method(), vocabulary), g.input("logits", FLOAT, [2, vocabulary]))
+    g.output("scores", scores, FLOAT, [1, vocabulary])
+    return g
+
+
+def runner_source(family: str) -> str:
+    planner = catalog.layout(family).plan_images.__name__
+    header = file_header("Runs this folder's ONNX graphs without torch. See `python run_onnx.py --help`.")
+    return header + link("runner.cli", {"chosen_planner": planner}, {planner: f"families.{family}.layout"})
+
+
+def write_graphs(folder: Path, precision: str) -> None:
+    model = meta_model(folder, torch.float16 if precision == "float16" else torch.float32)
+    weights, guided = Weights(folder, precision), model.current_method().contrasts
+    decoder = Decoder(model, weights)
+    steps = [lambda: [decoder.build(seeme.restructure)], lambda: vision_graphs(model, weights)]
+    steps.append(lambda: [embedding_graph(weights), *([guidance_graph(model)] if guided else [])])
+    for step in tqdm(steps, desc="Building graphs", disable=None):
+        for graph in step():
+            graph.save(folder)
+    config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}
+    facts = {
+        "precision": precision,
+        "guided": guided,
+        "mitigation": config.pop("mitigation"),
+        "longest_sequence": model.config.text_config.sliding_window if decoder.config.model_type == "mistral" else None,
+        "headers": {name: header.sha256 for name, header in weights.headers.items()},
+        "model": config | {"image_token_id": model.config.image_token_id},
+    }
+    write_json(folder / "onnx_config.json", facts)
+    replace_text(folder / "run_onnx.py", runner_source(config["model_type"]))

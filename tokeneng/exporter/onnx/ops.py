@@ -1,0 +1,48 @@
+"""The custom ops that any method gets from its hooks. docs/onnx.md describes their inputs and outputs."""
+
+from typing import Any
+
+import onnx
+import torch
+
+from ...modeling.generation import implausible
+from ...modeling.method import Method
+from ...modeling.tokens import Picture
+from .tracing import custom_op
+
+
+def prepare_op(method: Method, width: int, cells_per_crop: int, patches: int) -> onnx.FunctionProto:
+    """`Method.prepare`: PAINT's token selection, PAI's gains, or SeeMe's pool."""
+    layers, tokens = sorted(set(method.saliency_layers)), 2 * cells_per_crop + 1
+
+    def prepare(embeds: Any, cells: Any, *saliency: Any) -> Any:
+        return method.prepare(Picture(embeds, cells, cells_per_crop, dict(zip(layers, saliency, strict=True))))
+
+    inputs = {"embeds": (torch.rand(tokens, width), [0]), "cells": (torch.arange(tokens), [0])}
+    inputs |= {f"saliency.{layer}": (torch.rand(3, patches), [0]) for layer in layers}
+    outputs = list(prepare(*(example for example, _ in inputs.values())))
+    return custom_op(f"{type(method).__name__}Prepare", lambda *args: tuple(prepare(*args).values()), inputs, outputs)
+
+
+def attention_op(method: Method, heads: int, shared_heads: int, width: int, dtype: torch.dtype) -> onnx.FunctionProto:
+    """`Attention.steer`, for the last query."""
+
+    def attend(query: Any, keys: Any, values: Any, mask: Any, gains: Any) -> Any:
+        query = query.reshape(-1, heads, 1, width)
+        output = method.attention_class.steer(None, query, keys, values, mask, gains, method.settings)
+        return output.reshape(-1, 1, heads * width)
+
+    inputs = {"query": (torch.rand(3, 1, heads * width, dtype=dtype), [0])}
+    inputs |= {name: (torch.rand(3, shared_heads, 11, width, dtype=dtype), [0, 2]) for name in ("keys", "values")}
+    inputs |= {"mask": (torch.rand(3, 1, 1, 11) < 2, [0, 3]), "gains": (torch.rand(3, 11), [0, 1])}
+    return custom_op(f"{type(method).__name__}Attention", attend, inputs, ["output"])
+
+
+def guidance_op(method: Method, vocabulary: int) -> onnx.FunctionProto:
+    """`Method.score`, with its cut."""
+
+    def guide(logits: Any) -> Any:
+        scores = method.score(logits[:1], logits[None, 1:])
+        return scores.masked_fill(implausible(logits[:1], method.cutoff or 0), -torch.inf)
+
+    return custom_op("Guidance", guide, {"logits": (torch.rand(2, vocabulary), [])}, ["scores"])

@@ -1,0 +1,136 @@
+"""`tokeneng push`. Everything goes in one commit, so the repository is never half of an export."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import CommitOperationAdd, CommitOperationCopy, CommitOperationDelete, HfApi, RepoFile, errors
+
+from .destination import Destination, open_destination
+from .hub import list_files, with_retries
+from .manifest import CARD, MANIFEST, Manifest
+from .transfer import copy_and_hash
+
+SNIPPET = """from transformers import AutoModelForImageTextToText, AutoProcessor
+
+options = {{"revision": "{commit}", "trust_remote_code": True}}
+processor = AutoProcessor.from_pretrained("{repo}", **options)
+model = AutoModelForImageTextToText.from_pretrained("{repo}", **options)"""
+
+
+@dataclass
+class Pushed:
+    repo: str
+    url: str
+    private: bool
+    upload: list[str]
+    copy: list[str]  # Copied from the source, inside the Hub.
+    delete: list[str]
+    commit: str | None = None  # None after a dry run.
+    snippet: str | None = None
+
+
+def sha256(name: str, manifest: Manifest, locate: Callable[[str], Path]) -> str:
+    known = name != CARD and manifest.files.get(name, {}).get("sha256")
+    return known or copy_and_hash({}, [locate(name)])[locate(name)]
+
+
+def is_there(name: str, remote: RepoFile | None, manifest: Manifest, locate: Callable[[str], Path]) -> bool:
+    """Whether a file on the Hub has the same content. Small ones are known by their Git hash."""
+    if remote is None or remote.lfs:
+        return bool(remote and remote.lfs and remote.lfs.sha256 == sha256(name, manifest, locate))
+    if remote.size != locate(name).stat().st_size:
+        return False
+    blob = b"blob %d\0%b" % (remote.size, locate(name).read_bytes())
+    return remote.blob_id in (hashlib.sha1(blob).hexdigest(), hashlib.sha256(blob).hexdigest())
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether the Hub will not copy, as opposed to failing for the moment."""
+    if isinstance(error, errors.HfHubHTTPError):
+        return error.response.status_code in (400, 401, 403, 404, 405, 422)
+    return "README" not in str(error)
+
+
+def copyable(names: list[str], manifest: Manifest, locate: Callable[[str], Path]) -> list[str]:
+    """The weight files that the source's repository holds too."""
+    repo, commit = manifest.source["repo"], manifest.source["commit"]
+    if not repo or not (weights := [name for name in names if manifest.files.get(name, {}).get("from_source")]):
+        return []
+    try:
+        there = list_files(repo, commit)
+    except errors.HfHubHTTPError as error:
+        if is_refusal(error):
+            return []
+        raise
+    return [
+        name for name in weights if name in there and there[name].lfs and is_there(name, there[name], manifest, locate)
+    ]
+
+
+def plan_push(target: Destination, manifest: Manifest, locate: Callable[[str], Path]) -> Pushed:
+    names = [n for n in (*manifest.files, MANIFEST) if not is_there(n, target.files.get(n), manifest, locate)]
+    if CARD in names and CARD in target.files and target.earlier:
+        unchanged = sha256(CARD, manifest, locate) == target.earlier.files[CARD]["sha256"]
+        names = [name for name in names if name != CARD or not unchanged]  # Its owner has edited it on the Hub.
+    copies, url = copyable(names, manifest, locate), f"{HfApi().endpoint}/{target.repo}"
+    uploads = [name for name in names if name not in copies]
+    return Pushed(target.repo, url, target.private, uploads, copies, target.leftovers(manifest))
+
+
+def commit(plan: Pushed, target: Destination, manifest: Manifest, locate: Callable[[str], Path]) -> str:
+    api, source = HfApi(), manifest.source
+    if target.commit is None:
+        # If somebody else creates it first, that is an error: it may be public.
+        api.create_repo(target.repo, private=target.private)
+    message = f"Add {source['name']} with {manifest.method}, exported by tokeneng"
+    additions = [CommitOperationAdd(name, locate(name)) for name in plan.upload]
+    api.preupload_lfs_files(target.repo, additions, free_memory=False)  # A token that may not write fails here.
+    fixed: list[Any] = [*additions, *(CommitOperationDelete(name) for name in plan.delete)]
+    origin = {"src_repo_id": source["repo"], "src_repo_type": "model", "src_revision": source["commit"]}
+    options: dict[str, Any] = {"commit_message": message, "parent_commit": target.commit}
+    if plan.copy:
+        try:
+            copies = [CommitOperationCopy(name, name, **origin) for name in plan.copy]
+            return api.create_commit(target.repo, fixed + copies, **options).oid
+        except (errors.HfHubHTTPError, errors.FileDuplicationError, errors.EntryNotFoundError, ValueError) as error:
+            if not is_refusal(error):
+                raise
+        fixed += [CommitOperationAdd(name, locate(name)) for name in plan.copy]
+        plan.upload, plan.copy = sorted(plan.upload + plan.copy), []
+    return api.create_commit(target.repo, fixed, **options).oid
+
+
+def publish(
+    manifest: Manifest, locate: Callable[[str], Path], repo: str, public: bool, overwrite_repo: bool, dry_run: bool
+) -> Pushed:
+    """`locate` gives a file's path, and may download it first."""
+
+    def attempt() -> Pushed:
+        target = open_destination(repo, manifest.source["repo"], public, overwrite_repo)
+        plan = plan_push(target, manifest, locate)
+        if not dry_run:
+            changes = plan.upload or plan.copy or plan.delete
+            plan.commit = commit(plan, target, manifest, locate) if changes else target.commit
+            plan.snippet = SNIPPET.format(repo=plan.repo, commit=plan.commit)
+        return plan
+
+    return with_retries(attempt, repo)
+
+
+def push(
+    folder: str | Path, repo: str, *, public: bool = False, overwrite_repo: bool = False, dry_run: bool = False
+) -> Pushed:
+    """Publish an export, privately unless `public`. Only the manifest's files are sent, after a check against it."""
+    folder = Path(folder).expanduser()
+    manifest = Manifest.read(folder)
+    check_destination(repo, manifest.source["repo"], public, overwrite_repo)
+    manifest.check(folder)
+    return publish(manifest, folder.joinpath, repo, public, overwrite_repo, dry_run)
+
+
+def check_destination(repo: str, source_repo: str | None, public: bool, overwrite_repo: bool) -> str:
+    """Refuse early what would be refused after a long export or check. Returns the repository's full name."""
+    return with_retries(lambda: open_destination(repo, source_repo, public, overwrite_repo).repo, repo)

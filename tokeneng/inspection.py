@@ -1,0 +1,133 @@
+"""`tokeneng inspect`."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image, ImageDraw, ImageFont
+
+from .loading import load
+from .modeling.chat import encode_chat
+from .modeling.photos import open_photo
+
+COLOURS = {"local": "#ff7a00", "summary": "#00b7ff", "boosted": "#ff7a00", "kept": "#00d26a", "fused": "#ff3dcb"}
+GAP, LEGEND, SIDE = 4, 40, 336  # In pixels.
+
+
+def marked_tokens(model: Any, input_ids: torch.Tensor, picture: Any) -> dict[str, list[int]]:
+    """Which of a picture's tokens the method acts on, by kind, as the export's own code chooses them."""
+    method = model.current_method()
+    if hasattr(method, "select"):
+        return {
+            kind: mask.nonzero()[:, 0].tolist()
+            for kind, mask in zip(("local", "summary"), method.select(picture), strict=True)
+        }
+    if method.cut < method.depth.decoder:
+        output = model(input_ids, pictures=[[picture]], logits_to_keep=1)
+        cache = next(value for value in output.values() if hasattr(value, "request"))
+        columns = (input_ids[0] == model.config.image_token_id).nonzero()[:, 0].tolist()
+        positions, facts = (
+            part[0, 0]
+            for part in (cache.request.tracks["pruned"].slots.keys, cache.request.tracks["pruned"].slots.values)
+        )
+        tokens = [columns.index(position) for position in positions[facts[:, 1] > 0, 0].tolist()]
+        notes = method.prepare(picture)
+        fused = min(method.settings.select, len(notes["pool"])) if "pool" in notes else 0  # They stand first.
+        return {"kept": tokens[fused:], "fused": tokens[:fused]}
+    if hasattr(method.settings, "start_layer"):
+        return {"boosted": list(range(len(picture.embeds)))}
+    raise ValueError(f"{method.settings.method} chooses no image tokens. Inspect a paint, pai, seeme or fastv export.")
+
+
+def crop_images(processor: Any, pixels: torch.Tensor) -> list[Image.Image]:
+    """The crops as the tower sees them."""
+    mean, deviation = (torch.tensor(getattr(processor.image_processor, name)) for name in ("image_mean", "image_std"))
+    values = ((pixels.flatten(0, -4).permute(0, 2, 3, 1) * deviation + mean) * 255).round().clamp(0, 255).byte()
+    return [Image.fromarray(crop.numpy()).resize((SIDE, SIDE)) for crop in values]
+
+
+def draw_crop(crop: Image.Image, cells: dict[str, set[int]], side: int) -> Image.Image:
+    """Unmarked cells are dimmed. A cell of two kinds gets two frames."""
+    drawn = crop.point(lambda value: value * 0.4)
+    pen, frames = ImageDraw.Draw(drawn), [0] * side**2
+    for kind, own in cells.items():
+        for cell in sorted(own):
+            left, top, right, bottom = (
+                round(SIDE * edge / side) for edge in (cell % side, cell // side, cell % side + 1, cell // side + 1)
+            )
+            if not frames[cell]:
+                drawn.paste(crop.crop((left, top, right, bottom)), (left, top))
+            inset, frames[cell] = 3 * frames[cell], frames[cell] + 1
+            pen.rectangle(
+                (left + inset, top + inset, right - 1 - inset, bottom - 1 - inset), outline=COLOURS[kind], width=2
+            )
+    return drawn
+
+
+def compose(panels: list[Image.Image], places: list[tuple[int, int]], counts: dict[str, int]) -> Image.Image:
+    width, height = ((max(axis) + 1) * (SIDE + GAP) - GAP for axis in zip(*places, strict=True))
+    sheet = Image.new("RGB", (width, height + LEGEND), "white")
+    for panel, (column, row) in zip(panels, places, strict=True):
+        sheet.paste(panel, (column * (SIDE + GAP), row * (SIDE + GAP)))
+    pen = ImageDraw.Draw(sheet)
+    for index, (kind, count) in enumerate(counts.items()):
+        pen.rectangle((8 + 160 * index, height + 11, 26 + 160 * index, height + 29), outline=COLOURS[kind], width=3)
+        pen.text((34 + 160 * index, height + 20), f"{count} {kind}", "black", ImageFont.load_default(17), "lm")
+    return sheet
+
+
+def panel_places(model: Any, processor: Any, inputs: dict[str, Any], count: int) -> list[tuple[int, int]]:
+    """Tiles in their grid, and the overview crop to their right."""
+    if count == 1:
+        return [(0, 0)]
+    if "image_sizes" in inputs:
+        from transformers.image_processing_utils import select_best_resolution
+
+        size = select_best_resolution(inputs["image_sizes"][0].tolist(), model.config.image_grid_pinpoints)
+        across, overview = size[1] // model.config.vision_config.image_size, 0
+    else:
+        across, overview = processor.decode(inputs["input_ids"][0]).count("<row_1_col_"), count - 1
+    places = [(index % across, index // across) for index in range(count - 1)]
+    places.insert(overview, (across, 0))
+    return places
+
+
+@torch.no_grad()
+def inspect(
+    checkpoint: str | Path,
+    image: str | Path | Image.Image,
+    output: str | Path,
+    *,
+    prompt: str = "Describe this image.",
+    force: bool = False,
+    **loading: Any,
+) -> dict[str, Any]:
+    """Draw the tokens that the method boosts, keeps or fuses. `loading` options are those of `load`."""
+    photo, output = open_photo(image), Path(output).expanduser()
+    if output.exists() and not force:
+        raise FileExistsError(f"{output} already exists. Pass --force to replace it, or choose another --output.")
+    model, processor = load(checkpoint, **loading)
+    if hasattr(model.config, "abstractor"):
+        raise ValueError(
+            "This model's visual tokens are learned queries, with no place in the image. Inspect another family."
+        )
+    inputs = encode_chat(processor, [photo], prompt)
+    picture = model.read_images(**inputs)[0][0]
+    marked = marked_tokens(model, inputs["input_ids"].to(model.device), picture)
+    crops, side = crop_images(processor, inputs["pixel_values"]), math.isqrt(picture.cells_per_crop + 1)
+    cells: list[dict[str, set[int]]] = [{kind: set() for kind in marked} for _ in crops]
+    for kind, tokens in marked.items():
+        for cell in picture.cells[tokens].tolist():
+            crop, patch = divmod(cell, picture.cells_per_crop)
+            if (
+                cell >= 0 and (patch := patch - picture.cells_per_crop + side**2) >= 0
+            ):  # Newlines and CLS have no place.
+                cells[crop][kind].add(patch)
+    counts, panels = (
+        {kind: len(tokens) for kind, tokens in marked.items()},
+        [draw_crop(*pair, side) for pair in zip(crops, cells, strict=True)],
+    )
+    output.parent.mkdir(parents=True, exist_ok=True)
+    compose(panels, panel_places(model, processor, inputs, len(crops)), counts).save(output, "PNG")
+    return {"output": str(output), "tokens": len(picture.embeds), "marked": counts}

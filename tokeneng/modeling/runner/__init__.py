@@ -1,0 +1,1 @@
+"""The torch-free runner that ships in ONNX exports, as run_onnx.py."""

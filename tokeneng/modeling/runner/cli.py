@@ -1,0 +1,40 @@
+"""The runner for this model's family, and its command line."""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+
+from ..families.llava.layout import plan_whole_images as chosen_planner
+from .runner import BaseRunner
+
+
+class Runner(BaseRunner):
+    """`Runner(folder).generate(["photo.jpg"], "Describe this image.")`, or `.stream(...)`."""
+
+    plan_images = staticmethod(chosen_planner)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Answer a prompt about images with this folder's ONNX graphs.")
+    parser.add_argument("--image", nargs="+", action="extend", default=[], dest="images")
+    parser.add_argument("--prompt", default="Describe this image.")
+    parser.add_argument("--max-new-tokens", type=int, default=256)
+    parser.add_argument("--temperature", type=float, default=0.0, help="0 decodes greedily")
+    parser.add_argument("--top-p", type=float, default=1.0)
+    parser.add_argument("--seed", type=int)
+    parser.add_argument("--no-loop-guard", action="store_false", dest="stop_on_repeat")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    options = vars(parser.parse_args())
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds importing it.
+    try:
+        for piece in Runner(Path(__file__).parent, options.pop("device")).stream(**options):
+            print(piece, end="", flush=True)
+    except (ValueError, OSError, ImportError) as error:
+        sys.exit(f"Error: {error}")
+    print()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""From images and a prompt to text."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from ..chat import check_decoding, encode_chat
+from ..guard import is_looping, unpack_vocabulary
+from ..layout import deal_images
+from ..photos import open_photo
+from .sessions import BoundDecoder, check_files, open_session
+
+
+def run_graph(session: Any, feeds: Mapping[str, Any]) -> dict[str, Any]:
+    return dict(zip((item.name for item in session.get_outputs()), session.run(None, feeds), strict=True))
+
+
+def choose_token(scores: Any, temperature: float, top_p: float, generator: Any) -> int:
+    if not temperature:
+        return int(scores.argmax())
+    order = np.argsort(-scores)
+    mass = np.exp((scores[order].astype(np.float64) - scores.max()) / temperature).cumsum()
+    mass = mass[: mass.searchsorted(top_p * mass[-1]) + 1]
+    return int(order[mass.searchsorted(generator.random() * mass[-1])])
+
+
+class BaseRunner:
+    plan_images: Any  # The family's function, as described in `Layout`.
+
+    def __init__(self, folder: str | Path, device: str = "cpu", threads: int | None = None) -> None:
+        from transformers import AutoProcessor
+
+        folder, text = Path(folder), Path(folder, "onnx_config.json").read_bytes()
+        self.facts, self.device = json.loads(text), device
+        self.config = json.loads(text, object_hook=lambda values: SimpleNamespace(**values)).model
+        check_files(folder, self.facts)
+        self.dtype = np.float16 if self.facts["precision"] == "float16" else np.float32
+        self.graphs = {"embed_tokens": open_session(folder / "embed_tokens.onnx", device, threads)}
+        if device != "cpu" and self.dtype != np.float16:
+            raise ValueError("On CUDA, attention needs float16 graphs. Export again with --dtype float16.")
+        for name in ("vision_encoder", "decoder"):
+            self.graphs[name] = open_session(folder / f"{name}.onnx", device, threads)
+        for name in ("prepare_image", *["guidance"] * self.facts["guided"]):  # Their inputs are on the host already.
+            self.graphs[name] = open_session(folder / f"{name}.onnx", "cpu", threads)
+        self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        self.packed_vocabulary = json.loads((folder / "config.json").read_bytes()).get("vocabulary")
+        path = folder / "generation_config.json"
+        ends = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
+        self.end_tokens = np.ravel(self.config.text_config.eos_token_id if ends is None else ends).tolist()
+
+    def encode(self, images: Sequence[Any], prompt: str) -> dict[str, Any]:
+        return encode_chat(self.processor, [open_photo(image) for image in images], prompt, "np")
+
+    def read_images(self, inputs: Mapping[str, Any]) -> list[dict[str, Any]]:
+        """Each image's visual tokens, with what the method derives from them."""
+        rows, pixels, pictures = inputs["input_ids"].tolist(), inputs.get("pixel_values"), []
+        plans = [] if pixels is None else self.plan_images(self.config, rows, inputs)
+        for plan in deal_images(plans, rows, self.config.image_token_id)[0]:
+            crops = np.reshape(pixels, (-1, 1, *np.shape(pixels)[-3:]))[plan.crops].astype(np.float32)  # type: ignore[arg-type]
+            outputs = [run_graph(self.graphs["vision_encoder"], {"pixel_values": crop}) for crop in crops]
+            feeds = {name: np.concatenate([output[name] for output in outputs]) for name in outputs[0]}
+            pictures.append(run_graph(self.graphs["prepare_image"], feeds | {"cells": np.array(plan.cells, np.int64)}))
+        return pictures
+
+    def text_feeds(self, ids: Any, positions: Any) -> dict[str, Any]:
+        embeds = run_graph(self.graphs["embed_tokens"], {"input_ids": np.array(ids, np.int64)})["inputs_embeds"]
+        return {
+            "inputs_embeds": embeds,
+            "position_ids": np.array(positions, np.int64),
+            "token_images": np.full(embeds.shape[1], -1, np.int64),
+            "pool": np.zeros((0, embeds.shape[2]), np.float32),
+            **dict.fromkeys(("quotas", "pool_origins"), np.zeros(0, np.int64)),
+        }
+
+    def prompt_feeds(self, ids: Any, pictures: list[dict[str, Any]], gains: Any) -> dict[str, Any]:
+        """The decoder's inputs for a prompt. Fills in its `gains`."""
+        feeds, columns = self.text_feeds([ids], [range(len(ids))]), np.flatnonzero(ids == self.config.image_token_id)
+        for number, picture in enumerate(pictures):
+            own, columns = np.split(columns, [len(picture["embeds"])])
+            feeds["inputs_embeds"][0, own], feeds["token_images"][own] = picture["embeds"], number
+            gains[0, own] = picture.get("gains", 0)
+            if "quota" in picture:
+                feeds["quotas"] = np.append(feeds["quotas"], picture["quota"])
+            if "pool" in picture:
+                feeds["pool"] = np.concatenate([feeds["pool"], picture["pool"]])
+                feeds["pool_origins"] = np.append(feeds["pool_origins"], own[picture["pool_origins"]])
+        return feeds | {"gains": gains, "generated": np.array(False)}
+
+    def scores(self, inputs: Mapping[str, Any], answer: Sequence[int], limit: int) -> Iterator[Any]:
+        """The scores for up to `limit` tokens. The caller adds each chosen token to `answer` before the next step."""
+        ids, longest = inputs["input_ids"][0], self.facts["longest_sequence"]
+        if longest and len(ids) + limit > longest:
+            raise ValueError(
+                f"The graphs take {longest} tokens at most, this model's window. Ask for fewer new tokens."
+            )
+        pictures = self.read_images(inputs)
+        prompts = [(ids, pictures)]
+        if pictures and self.facts["guided"]:
+            prompts.append((ids[ids != self.config.image_token_id], []))
+        added = sum(min(len(p["pool"]), self.facts["mitigation"]["select"]) for p in pictures if "pool" in p)
+        slots = {"slots": len(ids) + limit, "pruned_slots": len(ids) + added + limit}
+        decoder = BoundDecoder(self.graphs["decoder"], len(prompts), slots, self.dtype, self.device)
+        gains, rows = (
+            np.zeros((len(prompts), slots["slots"]), np.float32),
+            [slice(i, i + 1) for i in range(len(prompts))],
+        )
+        logits = np.concatenate(
+            [decoder(r, self.prompt_feeds(*p, gains[r])) for r, p in zip(rows, prompts, strict=True)]
+        )
+        for step in range(limit):
+            if step:
+                feeds = self.text_feeds([[answer[step - 1]]] * len(prompts), decoder.lengths["lengths"][:, None])
+                logits = decoder(slice(0, len(prompts)), feeds | {"gains": gains, "generated": np.array(True)})
+            yield (run_graph(self.graphs["guidance"], {"logits": logits})["scores"] if len(logits) > 1 else logits)[0]
+
+    def tokens(
+        self,
+        images: Sequence[Any],
+        prompt: str,
+        max_new_tokens: int = 256,
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop_on_repeat: bool = True,
+    ) -> Iterator[tuple[int, str | None]]:
+        """Each new token. With the last comes why the answer ends: "end", "loop_guard" or "max_new_tokens"."""
+        check_decoding(max_new_tokens, temperature, top_p)
+        guarded = images and stop_on_repeat and self.facts["mitigation"].get("stop_on_repeat")
+        vocabulary, generator = (
+            unpack_vocabulary(self.packed_vocabulary) if guarded else {},
+            np.random.default_rng(seed),
+        )
+        answer: list[int] = []
+        for scores in self.scores(self.encode(images, prompt), answer, max_new_tokens):
+            answer.append(choose_token(scores, temperature, top_p, generator))
+            ends = {"loop_guard": is_looping(answer, vocabulary), "end": answer[-1] in self.end_tokens}
+            reason = next(
+                (name for name, hit in (ends | {"max_new_tokens": len(answer) == max_new_tokens}).items() if hit), None
+            )
+            yield answer[-1], reason
+            if reason:
+                return
+
+    def stream(self, images: Sequence[Any], prompt: str, **options: Any) -> Iterator[str]:
+        """The answer, piece by piece. `options` are those of `tokens`."""
+        answer, shown = [], ""
+        for token, reason in self.tokens(images, prompt, **options):
+            answer.append(token)
+            text = self.processor.decode(answer, skip_special_tokens=True).strip()
+            if reason or not text.endswith("\ufffd"):  # Otherwise a character is still incomplete.
+                yield text[len(shown) :]
+                shown = text
+
+    def generate(self, images: Sequence[Any], prompt: str, **options: Any) -> str:
+        return "".join(self.stream(images, prompt, **options))
