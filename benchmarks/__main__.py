@@ -8,10 +8,10 @@ import transformers
 
 from tokeneng import catalog
 
-from . import exporting, generation, models
+from . import evaluating, exporting, generation, graphs, models
 
 NAMES = [*models.RANDOM, *models.REAL]
-PARTS = ["export", "torch"]
+PARTS = ["export", "torch", "onnx", "eval"]
 SHAPES = [*generation.SHAPES, "questions"]
 
 
@@ -41,6 +41,10 @@ def main(names, parts, methods, shapes, device, rounds, tokens, work):
             chosen = methods or {"llava-7b": [*catalog.METHODS, "authors"], "llava-next-7b": ["seeme"]}.get(name)
             sizes = shapes or {"llava-7b": ["usual", "questions"], "llava-next-7b": ["usual"]}.get(name, SHAPES)
             generation.benchmark(name, work, chosen or ["paint", "seeme", "authors"], sizes, device, rounds, count)
+        if "onnx" in parts and name in ("smolvlm", "llava-7b"):
+            graphs.benchmark(name, work, methods or ["paint", "seeme"], device, rounds, count)
+        if "eval" in parts and name == "smolvlm":
+            evaluating.benchmark(name, work, device)
 
 
 main()

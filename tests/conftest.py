@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -8,6 +9,7 @@ os.environ["OMP_NUM_THREADS"] = "1"
 
 import pytest
 import tiny
+from fake_hub import FakeHub
 from support import Case
 
 import tokeneng
@@ -49,7 +51,31 @@ def llava_case(request, make_case):
 
 
 @pytest.fixture
+def llava_copy(tmp_path):
+    """The reference LLaVA, to be damaged or changed."""
+    return shutil.copytree(tiny.TINY_LLAVA, tmp_path / "source")
+
+
+@pytest.fixture
+def photo_file(tmp_path):
+    tiny.photo(0).save(tmp_path / "photo.png")
+    return tmp_path / "photo.png"
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with FakeHub(tmp_path / "hub-client") as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
 def data():
     if "TOKENENG_DATA" not in os.environ:
         pytest.skip("TOKENENG_DATA does not name the folder of benchmark files and photographs")
     return Path(os.environ["TOKENENG_DATA"])
+
+
+@pytest.fixture
+def synonyms(tmp_path):
+    (tmp_path / "words.txt").write_text("dog, puppy\ncat, kitten\nhot dog\ntoilet\nchair, seat\ncar\n")
+    return tmp_path / "words.txt"

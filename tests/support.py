@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import torch
 from click.testing import CliRunner
 from plain import Plain
@@ -34,6 +35,12 @@ def scores(output, row=0):
 
 def cache_of(output):
     return output["cache" if "cache" in output else "past_key_values"]
+
+
+def follow(runner, inputs, answer):
+    """The ONNX runner's scores along a given answer."""
+    arrays = {name: value.numpy() for name, value in inputs.items()}
+    return torch.from_numpy(np.stack(list(runner.scores(arrays, answer.tolist(), len(answer)))))
 
 
 def cli(*arguments):
@@ -67,13 +74,18 @@ class Case:
 
     @functools.cached_property
     def stock(self):
+        if self.model.base_model_type == "mplug_owl2":  # No stock class exists; test_conversions.py pins this one.
+            model = load(self.folder)
+            with model.mitigation_disabled():
+                model.current_method = lambda method=model.current_method(): method
+            return model
         return load(self.source, attn_implementation="eager")
 
     def plain(self, **settings):
         return Plain(self.stock, self.processor, self.method, self.settings | settings)
 
     def encode(self, *rows, **options):
-        texts = [f"USER: {'<image>' * len(images)}\n{text} ASSISTANT:" for text, images in rows]
+        texts = [f"USER: {str(self.processor.image_token) * len(images)}\n{text} ASSISTANT:" for text, images in rows]
         images = [images for _, images in rows] if any(images for _, images in rows) else None
         return dict(self.processor(text=texts, images=images, padding=True, return_tensors="pt", **options))
 

@@ -134,7 +134,7 @@ def test_labels(case):
     if case.method in ("seeme", "fastv"):
         assert_close(results[0][-2:], case.expected(ids[0, :-1]))
         dropped = (results[0] == 0).all(-1)[: prompt.shape[1]]
-        assert dropped.any() and (prompt[0, dropped] == 320).all()
+        assert dropped.any() and (prompt[0, dropped] == case.model.config.image_token_id).all()
     else:
         assert_close(results[0], case.stock(**inputs | {"input_ids": ids, "attention_mask": None}).logits[0, :-2])
 
@@ -182,7 +182,8 @@ def test_half_precision(case, dtype):
 
 
 def test_offloading(case, tmp_path):
-    model = load(case.folder, device_map="auto", max_memory={"cpu": 420_000}, offload_folder=tmp_path)
+    memory = {"cpu": int(0.55 * case.model.get_memory_footprint())}
+    model = load(case.folder, device_map="auto", max_memory=memory, offload_folder=tmp_path)
     assert set(model.hf_device_map.values()) == {"cpu", "disk"}
     assert_close(scores(case.generate(*ROWS, model=model)), scores(case.generate(*ROWS)))
 
@@ -265,7 +266,7 @@ def test_many_questions(case):
         assert_close(torch.stack(outputs)[:, index], scores(alone))
         assert answers[index] == case.processor.decode(alone.sequences[0, -5:], skip_special_tokens=True).strip()
     assert (
-        (inputs["input_ids"] == 320).sum() < lengths[0] < 2 * inputs["input_ids"].shape[1]
+        (inputs["input_ids"] == case.model.config.image_token_id).sum() < lengths[0] < 2 * inputs["input_ids"].shape[1]
     )  # One row read the images.
 
 

@@ -45,6 +45,7 @@ FAMILIES = {
     "idefics3": {"model_type": "idefics3", "image_token_id": 320, "scale_factor": 2, "text_config": TEXT}
     | {"pad_token_id": 321, "vision_config": VISION | {"image_size": 32, "patch_size": 4}},
     "llava_next": LLAVA | {"model_type": "llava_next", "image_grid_pinpoints": PINPOINTS},
+    "mplug_owl2": {"model_type": "mplug_owl2"},  # The official code's own tiny checkpoint.
 }
 
 
@@ -91,7 +92,16 @@ def write_processor(folder, config):
     (folder / "processor_config.json").write_text(json.dumps(processor | named))
 
 
+def build_mplug_owl2(folder):
+    shutil.copytree(REFERENCE / "mplug_owl2", folder, dirs_exist_ok=True)
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(TINY_LLAVA / name, folder)
+    return folder
+
+
 def build(name, folder):
+    if name == "mplug_owl2":
+        return build_mplug_owl2(folder)
     config = json.loads(json.dumps(FAMILIES[name]))
     (folder / "config.json").write_text(json.dumps(config))
     write_processor(folder, config)

@@ -14,7 +14,8 @@ from ..modeling.settings import Settings
 
 UNMEASURED = (
     "This method is unmeasured with these settings on this model's real weights, so it may help or harm. "
-    "`tokeneng tune` looks for settings that help on your images, and `tokeneng eval` compares an export with its base model."
+    "`tokeneng tune` looks for settings that help on your images, "
+    "and `tokeneng eval` compares an export with its base model."
 )
 
 

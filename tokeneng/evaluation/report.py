@@ -54,7 +54,7 @@ def chart_html(results: Mapping[str, Any]) -> str:
         f'<text transform="translate(14 {BOTTOM / 2}) rotate(-90)" text-anchor="middle">{title(headline)} (%)</text>'
     )
     return (
-        "<h2>Hallucination against recall</h2><p>A point below the curve does better than simply saying less.</p>"
+        "<h2>Hallucination against recall</h2><p>Below the curve is better than saying less.</p>"
         f'<div class="chart"><svg viewBox="0 0 560 370" role="img">{"".join(parts)}</svg><ul>{"".join(legend)}</ul></div>'
     )
 

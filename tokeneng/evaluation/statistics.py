@@ -52,7 +52,7 @@ class Baseline:
         ]
 
     def control(self, recall: Any) -> Any:
-        """The control's hallucination at a recall, between the two nearest cuts. Beyond the base's, it is the base's."""
+        """The control's hallucination at a recall, between the two nearest cuts, and at most the uncut captions'."""
         xs, ys = (
             np.array([cut[name or ""] for cut in self.cuts]).T
             for name in (self.benchmark.recall, self.benchmark.headline)

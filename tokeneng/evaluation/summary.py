@@ -53,7 +53,8 @@ def conditions(results: Mapping[str, Any]) -> str:
         + f", longest edge {setup['longest_edge']}" * bool(setup["longest_edge"])
         + ". Brackets are 95% paired bootstrap intervals of the change from the base model."
     )
-    control = " The control is the base model's captions cut at a sentence to equal recall, with the interval of the gap to it."
+    control = " The control is the base model's captions cut at a sentence to equal recall, "
+    control += "with the interval of the gap to it."
     return text + control * bool(results["recall"])
 
 

@@ -22,7 +22,8 @@ DIMENSIONS = {
     **{f"discriminative-attribute-{kind}": ("attribute", kind) for kind in ("state", "number", "action")},
 }
 # The official scorer counts nouns only. These words are verbs or adjectives unless an article comes before them.
-SELDOM_NOUNS = {"can", "watch", "leave", "hot", "sailing", "drawing", "skate", "lock", "sound", "support", "drink"}
+SELDOM_NOUNS = {"can", "watch", "drawing", "skate", "lock", "support", "drink"}
+NEVER_COUNTED = {"hot", "leave", "leaves", "men", "sunglasses", "vases"}  # Its tagger or lemmatiser loses these.
 tenths = np.vectorize(lambda value: round(float(value), 1))
 
 
@@ -81,7 +82,9 @@ class Amber(Benchmark):
         return [
             (word, token.span())
             for before, token in zip(["", *(t[0].lower() for t in tokens)], tokens, strict=False)
-            if (word := singular(token[0], known)) in known and (token[0] not in SELDOM_NOUNS or before in ARTICLES)
+            if (word := singular(token[0], known)) in known
+            and token[0] not in NEVER_COUNTED
+            and (token[0] not in SELDOM_NOUNS or before in ARTICLES)
         ]
 
     def match(self, word: str, objects: Sequence[str]) -> int | None:

@@ -151,7 +151,8 @@ class BaseRunner:
         for token, reason in self.tokens(images, prompt, **options):
             answer.append(token)
             text = self.processor.decode(answer, skip_special_tokens=True).strip()
-            if reason or not text.endswith("\ufffd"):  # Otherwise a character is still incomplete.
+            piece = self.processor.tokenizer.convert_ids_to_tokens(token) or ""
+            if reason or not (text.endswith("\ufffd") or piece.startswith("<0x")):  # Or a character may be incomplete.
                 yield text[len(shown) :]
                 shown = text
 

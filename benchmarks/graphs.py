@@ -1,0 +1,71 @@
+"""ONNX exports against the stock model in PyTorch, at its faster dtype."""
+
+from functools import partial
+
+import torch
+
+from tokeneng.answering import open_runner
+
+from . import models
+from .exporting import measure
+from .generation import batch_inputs, load_stock
+from .timing import medians, now, photo, print_table, time_generate
+
+
+def time_runner(runner, inputs, tokens):
+    answer, stamps, start = [], [], now()
+    for scores in runner.scores({name: value.cpu().numpy() for name, value in inputs.items()}, answer, tokens):
+        answer.append(int(scores.argmax()))
+        stamps.append(now())
+    return stamps[0] - start, (stamps[-1] - stamps[1]) / (tokens - 2)
+
+
+def large_costs(name, work, folder):
+    """The time and peak memory of exporting and running, each in a process of its own."""
+    photo().save(work / "photo.png")
+    export = ["export", "--model", models.source(name, work), "--method", "paint", "--link", "--force", "-o", folder]
+    commands = {
+        "export --format onnx --quantize int8": [*export, "--format", "onnx", "--quantize", "int8"],
+        "run --runtime onnx": [
+            "run",
+            folder,
+            "--runtime",
+            "onnx",
+            "--image",
+            work / "photo.png",
+            "--max-new-tokens",
+            "8",
+        ],
+    }
+    rows = [[label, *(f"{x:.0f}" for x in measure(["tokeneng", *command]))] for label, command in commands.items()]
+    print_table(f"{name}: ONNX commands", ["", "Seconds", "Peak memory (MB)"], rows)
+
+
+def benchmark(name, work, methods, device, rounds, tokens):
+    large, figures = name.endswith("7b"), {}
+    variants = (
+        [{"dtype": "float16"}] if device != "cpu" else [{"quantize": "int8"}] + [{"dtype": "float32"}] * (not large)
+    )
+    for dtype in [torch.bfloat16] + [torch.float32] * (not large):  # One at a time, since two 7B models do not fit.
+        stock, processor = load_stock(name, work, device, dtype)
+        if not large:
+            processor.image_processor.size = {"longest_edge": 1024}
+        inputs = batch_inputs(processor, 20, 1, device)
+        figures |= medians({f"stock, {dtype}": partial(time_generate, stock, inputs, tokens)}, rounds)
+        del stock
+    first, later = (min(times[index] for times in figures.values()) for index in (0, 1))
+    for method, variant in ((method, variant) for method in methods for variant in variants):
+        if large and method == "paint" and device == "cpu":
+            large_costs(name, work, folder := work / f"{name}-paint-onnx-int8")
+        else:
+            folder = models.export(name, method, work, format="onnx", **variant)
+        runner = open_runner(folder, device, torch.get_num_threads())
+        figures |= medians(
+            {f"{method}, {', '.join(variant.values())}": partial(time_runner, runner, inputs, tokens)}, rounds
+        )
+        del runner
+    rows = [
+        [k, f"{a:.2f}", f"{first / a:.2f}x", f"{b * 1e3:.1f}", f"{later / b:.2f}x"] for k, (a, b, *_) in figures.items()
+    ]
+    header = ["", "First token (s)", "Speed", "Each token (ms)", "Speed"]
+    print_table(f"{name}, ONNX: {tuple(inputs['input_ids'].shape)} tokens", header, rows)

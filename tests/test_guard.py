@@ -1,0 +1,95 @@
+"""The loop guard."""
+
+import json
+import random
+
+import pytest
+import torch
+from support import ONE, ROWS
+
+from tokeneng.modeling.guard import find_repeat, is_looping, unpack_vocabulary
+
+SAID = "a cat is on it."
+
+
+@pytest.mark.parametrize(
+    ("text", "kept"),
+    [
+        (f" {SAID} So is a dog! {SAID} More", f" {SAID} So is a dog! {SAID}"),
+        (f"{SAID}\n\n{SAID}", f"{SAID}\n\n{SAID}"),
+        ("Yes. No. Yes. No. Yes. No. Yes. No. Yes.", "Yes. No. Yes. No. Yes. No. Yes. No."),
+        (f"```\n{SAID}\n```\n{SAID} {SAID} x", f"```\n{SAID}\n```\n{SAID} {SAID}"),
+        ("It is about 3. It is about 3. Yes", "It is about 3. It is about 3."),
+    ],
+)
+def test_repeats(text, kept):
+    assert text[: find_repeat(text)] == kept and find_repeat(text)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "".join(f"{number}. {SAID}\n" for number in range(1, 5)),
+        f"- {SAID}\n" * 3,
+        f"| {SAID} | {SAID} |\n" * 3,
+        f"Code:\n```python\n{SAID}\n{SAID}\n~~~\n{SAID}\n{SAID}\n```",
+        f"Code:\n    {SAID}\n    {SAID}\n",
+        "It is about 3. It is about 3.",
+        "It is about 3. It is about 3.5 metres.",
+        f"Yes. {SAID} No. {SAID}",
+    ],
+)
+def test_left_alone(text):
+    assert find_repeat(text) is None
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_tokenisation_stops_at_the_same_place(seed):
+    rng = random.Random(seed)
+    text = "".join(rng.choice(["a b c d. ", "e f. ", "g h i j 1. ", "k l m n? ", "\n- o p q r.\n"]) for _ in range(40))
+    cuts = [0, *sorted(rng.sample(range(1, len(text)), len(text) // 3)), len(text)]
+    vocabulary = {token: text[cuts[token] : cuts[token + 1]] for token in range(len(cuts) - 1)}
+    stop = next(count for count in range(1, len(cuts)) if is_looping(range(count), vocabulary))
+    assert cuts[stop - 1] <= find_repeat(text) <= cuts[stop]
+
+
+def test_published_captions(data):
+    def captions(name):
+        path = data / "chair" / f"captions_ratio_0.25_{name}.jsonl"
+        return [json.loads(line)["caption"] for line in path.read_text().splitlines()]
+
+    looping = captions("alpha_0.7_beta_0.4")
+    assert 0.42 < sum(len(text[: find_repeat(text)]) for text in looping) / sum(map(len, looping)) < 0.52
+    assert not any(map(find_repeat, captions("alpha_0.1_beta_0.3")))
+
+
+@pytest.mark.parametrize("beams", [1, 2])
+def test_each_row_stops_by_itself(make_case, beams):
+    case, rows = make_case("llava", "paint"), [ONE, ONE, ROWS[1]]
+    texts = [f"{SAID} " * 3, f"{SAID} a dog is on it. a cow is on it. ", f"{SAID} " * 3]
+    forced = case.processor.tokenizer(texts, add_special_tokens=False, return_tensors="pt")["input_ids"]
+    start, vocabulary = case.encode(*rows)["input_ids"].shape[1], unpack_vocabulary(case.model.config.vocabulary)
+    assert "".join(vocabulary[token] for token in forced[0].tolist()).strip() == texts[0].strip()
+
+    def force(input_ids, scores):
+        return torch.full_like(scores, -1e4).scatter(
+            1, forced[:, input_ids.shape[1] - start, None].repeat_interleave(beams, 0), 0
+        )
+
+    def answers(**options):
+        options |= {
+            "max_new_tokens": forced.shape[1],
+            "eos_token_id": 2,
+            "logits_processor": [force],
+            "num_beams": beams,
+        }
+        decoded = case.processor.batch_decode(
+            case.generate(*rows, **options).sequences[:, start:], skip_special_tokens=True
+        )
+        return [text.strip() for text in decoded]
+
+    whole = [text.strip() for text in texts]
+    assert answers() == [f"{SAID} {SAID}", *whole[1:]]
+    assert answers(stop_on_repeat=False) == whole
+    with case.model.mitigation_disabled():
+        assert answers() == whole

@@ -1,0 +1,166 @@
+"""The scorers against the official ones' figures, and the files that people give them."""
+
+import json
+
+import pytest
+from support import assert_refused, cli
+
+import tokeneng
+from tokeneng.evaluation.benchmarks import open_benchmark
+from tokeneng.evaluation.benchmarks.mentions import Lexicon
+from tokeneng.evaluation.benchmarks.mme import Mme
+from tokeneng.evaluation.benchmarks.pope import Pope
+
+
+def expected(data, name):
+    return json.loads((data / name / "expected.json").read_text())
+
+
+def test_chair(data):
+    for name, official in expected(data, "chair")["files"].items():
+        options = ["--truth", data / "chair" / "ground_truth.json", "--synonyms", data / "chair" / "synonyms.txt"]
+        found = json.loads(cli("score", "chair", "--answers", data / "chair" / name, *options, "--json").stdout)
+        for ours, theirs in {"chair_s": "CHAIRs", "chair_i": "CHAIRi", "recall": "Recall", "f1": "F1"}.items():
+            assert found[ours] == pytest.approx(100 * official[theirs], abs=0.5)
+        assert found["length"] == pytest.approx(official["Len"], abs=0.5)
+        assert found["looping"] == pytest.approx(100 * official["degeneracy"]["looping"])
+
+
+def test_chair_truth_from_cocos_annotations(data):
+    opened = open_benchmark("chair", data / "coco" / "test", data / "chair" / "synonyms.txt")
+    official = json.loads((data / "coco" / "test" / "chair_ground_truth.json").read_text())
+    assert {key: sorted(item.truth) for key, item in opened.by_key.items()} == official
+
+
+def test_pope(data):
+    official, truth = expected(data, "pope"), data / "pope" / "coco_pope_random.json"
+    for name, figures in official["files"].items():
+        found = tokeneng.score("pope", data / "pope" / name, truth)
+        assert found["missing"] == 3000 - figures["n"]
+        assert [found[key] / 100 for key in ("accuracy", "precision", "recall", "f1", "yes_ratio")] == pytest.approx(
+            [figures[key] for key in ("acc", "precision", "recall", "f1", "yes_ratio")]
+        )
+    pope = Pope([truth])
+    assert all(pope.parse(case["answer"]) == case["official"] for case in official["parser_cases"])
+    assert_refused(
+        cli("score", "pope", "--answers", data / "pope" / name, "--truth", data / "pope" / "coco_pope_popular.json"),
+        "matching split",
+    )
+
+
+def test_mme(data):
+    official, found = expected(data, "mme"), tokeneng.score("mme", data / "mme" / "LaVIN", data / "mme" / "questions")
+    wanted = {task: figures["score"] for task, figures in official["tasks"].items()}
+    wanted |= {group: official[group] for group in ("perception", "cognition")}
+    wanted["unparsed"] = sum(figures["other_num"] for figures in official["tasks"].values())
+    assert {name: found[name] for name in wanted} == pytest.approx(wanted)
+    assert all((Mme([]).parse(case["answer"]) or "other") == case["official"] for case in official["parser_cases"])
+
+
+def test_amber(data, tmp_path):
+    official, truth = expected(data, "amber"), data / "amber" / "annotations.json"
+    found = tokeneng.score("amber", data / "amber" / "responses_generative_llava.json", truth)
+    for name, value in official["responses_generative_llava.json"]["official"]["generative"].items():
+        assert found[name.lower()] == pytest.approx(value, abs=0.5)
+    files = {"responses_discriminative_SYNTHETIC.json": data / "amber" / "responses_discriminative_SYNTHETIC.json"}
+    for word in ("Yes", "No"):
+        files[f"constant_{word}_on_all_14216"] = tmp_path / word
+        (tmp_path / word).write_text(json.dumps([{"id": index, "response": word} for index in range(1005, 15221)]))
+    for name, path in files.items():
+        found = tokeneng.score("amber", path, truth)
+        for dimension, figures in official[name].items():
+            prefix = "" if dimension == "overall" else f"{dimension}_"
+            assert {key: found[prefix + key.lower()] for key in figures} == figures
+
+
+def test_mentions(synonyms):
+    text = "Two puppies and a baby cat eat hot dogs near a Toilet seat; nobody cares about the seat."
+    assert [(m.name, text[m.start : m.stop]) for m in Lexicon(synonyms).read(text)[0]] == [
+        ("dog", "puppies"),
+        ("cat", "baby cat"),
+        ("hot dog", "hot dogs"),
+        ("toilet", "Toilet seat"),
+    ]
+
+
+def test_the_word_list_is_checked_by_its_hash(tmp_path, synonyms, monkeypatch):
+    from tokeneng.evaluation.benchmarks import mentions
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path)
+    monkeypatch.setattr(mentions, "SYNONYMS_URL", synonyms.as_uri())
+    with pytest.raises(OSError, match="wrong hash"):
+        Lexicon(None)
+    monkeypatch.setattr(mentions, "SYNONYMS_SHA256", mentions.hashlib.sha256(synonyms.read_bytes()).hexdigest())
+    assert "puppy" in Lexicon(None).names
+    monkeypatch.setattr(mentions, "SYNONYMS_URL", (tmp_path / "gone").as_uri())
+    assert "puppy" in Lexicon(None).names
+
+
+def test_problem_answers_are_counted(tmp_path):
+    questions = [{"question_id": n, "image": "a.jpg", "text": f"Is it {n}?", "label": "yes"} for n in range(4)]
+    answers = [
+        {"question_id": 2, "text": "Hard to say"},
+        {"question_id": 0, "text": ""},
+        {"question_id": 1, "text": "No"},
+    ]
+    for name, rows in {"truth": questions, "answers": answers, "twice": answers * 2}.items():
+        (tmp_path / name).write_text("\n".join(map(json.dumps, rows)))
+    found = tokeneng.score("pope", tmp_path / "answers", tmp_path / "truth")
+    assert [found[key] for key in ("empty", "unparsed", "missing", "answered")] == [1, 1, 1, 3]
+    assert_refused(
+        cli("score", "pope", "--answers", tmp_path / "twice", "--truth", tmp_path / "truth"), "line 4", "second time"
+    )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'image,question,answer\na.jpg,"A cat, or not?",yes\nb.jpg,A dog?,no\n',
+        "\ufeffMy questions;;\r\n\r\nFile Name;Question;LABEL\r\na.jpg;A cat, or not?;TRUE\r\n;;\r\nb.jpg; A dog? ;No.\r\n",
+        "label\timage\tnote\tquestion\n1\ta.jpg\t\tA cat, or not?\n0\tb.jpg\tx\tA dog?",
+        '{"Image": "a.jpg", "text": "A cat, or not?", "label": true}\n\n{"image": "b.jpg", "text": "A dog?", "label": "N"}',
+        '{"rows": [{"image": "a.jpg", "question": "A cat, or not?", "answer": "Yes"},\n'
+        '{"image": "b.jpg", "question": "A dog?", "answer": "no"}]}',
+    ],
+)
+def test_questions_as_people_save_them(tmp_path, text):
+    (tmp_path / "file").write_bytes(text.encode())
+    items = [
+        (item.image, item.prompt.split(" Answer")[0], item.truth)
+        for item in open_benchmark("custom", tmp_path / "file").items
+    ]
+    assert items == [("a.jpg", "A cat, or not?", "yes"), ("b.jpg", "A dog?", "no")]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'image,objects\na.jpg,"cat, Puppies; fire pit"\nb.jpg,\n',
+        "image,objects\na.jpg,cat,dog,fire pit\nb.jpg,\n",
+        "Image;Object\na.jpg;cat\na.jpg;dog\na.jpg;fire_pit\nb.jpg;\n",
+        '{"image": "a.jpg", "objects": ["cat", "dog", "fire pit"]}\n{"image": "b.jpg", "objects": []}',
+        '{"a.jpg": ["cat", "dog", "fire pit"], "b.jpg": []}',
+    ],
+)
+def test_objects_as_people_save_them(tmp_path, synonyms, text):
+    (tmp_path / "file").write_text(text)
+    opened = open_benchmark("custom", tmp_path / "file", synonyms)
+    assert {item.image: item.truth for item in opened.items} == {"a.jpg": {"cat", "dog", "fire pit"}, "b.jpg": set()}
+    assert opened.invented(opened.items[1], "Two fire pits.") == [(4, 13)]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        (b"a.jpg,A cat?,yes", "no header"),
+        (b"image,question,answer\na.jpg,A cat?,maybe", "line 2 has the label 'maybe'"),
+        (b"image,question,answer\na.jpg,A cat, or not?,yes", "line 2 has more cells"),
+        (b"image,question,answer\n", "no rows"),
+        ("image,question,answer\na.jpg,A cat?,yes".encode("utf-16"), "Save it as UTF-8"),
+        (b'{"image": "a.jpg", "question": "A?", "label": "no"}\n{"image": ', "line 2 is not valid JSON"),
+    ],
+)
+def test_unclear_files_name_the_cause(tmp_path, content, words):
+    (tmp_path / "file").write_bytes(content)
+    with pytest.raises(ValueError, match=words):
+        open_benchmark("custom", tmp_path / "file")
