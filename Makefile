@@ -45,6 +45,7 @@ benchmark-gpu: .venv/.base
 	$(PIP) --no-deps lmms-eval==0.7.3
 	touch $@
 
+# The extra hides the newest release's `kernels`, which breaks older ones.
 .venv/transformers-%/.done: | .venv/.base
-	$(PIP) --upgrade --target $(@D) transformers==$*
+	$(PIP) --upgrade --target $(@D) 'transformers[kernels]==$*'
 	touch $@

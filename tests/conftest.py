@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 os.environ["HF_MODULES_CACHE"] = tempfile.mkdtemp(prefix="tokeneng-modules-")
-os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_NUM_THREADS"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import pytest
 import tiny

@@ -77,7 +77,8 @@ class Case:
         if self.model.base_model_type == "mplug_owl2":  # No stock class exists; test_conversions.py pins this one.
             model = load(self.folder)
             with model.mitigation_disabled():
-                model.current_method = lambda method=model.current_method(): method
+                method = model.current_method()
+            model.current_method = lambda: method
             return model
         return load(self.source, attn_implementation="eager")
 

@@ -83,7 +83,8 @@ def test_two_processes_equal_one(make_case, study):
     one = tokeneng.eval("custom", folder, truth="questions.csv", **study)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    launch = f"accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {port}"
+    launch = "accelerate.commands.launch --multi_gpu --num_processes 2"
+    launch += f" --main_process_ip 127.0.0.1 --main_process_port {port}"
     options = "--images images --truth questions.csv --max-new-tokens 4 --dtype float32 --device cpu -o two --json"
     command = [sys.executable, "-m", *launch.split(), "-m", "tokeneng", "eval", "custom", folder, *options.split()]
     result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
@@ -217,8 +218,8 @@ import json
 from lmms_eval.evaluator import simple_evaluate
 from lmms_eval.tasks import TaskManager
 manager = TaskManager(include_path="tasks", include_defaults=False, model_name="tokeneng")
-found = simple_evaluate("tokeneng", sys.argv[1], tasks=["ask", "choose"], task_manager=manager, batch_size=2, log_samples=True)
-print("\\n" + json.dumps({task: [sample["filtered_resps"] for sample in rows] for task, rows in found["samples"].items()}))
+found = simple_evaluate("tokeneng", sys.argv[1], tasks=["ask", "choose"], task_manager=manager, batch_size=2)
+print("\\n" + json.dumps({task: [row["filtered_resps"] for row in rows] for task, rows in found["samples"].items()}))
 """
 
 

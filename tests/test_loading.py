@@ -29,7 +29,9 @@ for auto in (t.AutoConfig, t.AutoModel, t.AutoModelForImageTextToText, t.AutoMod
 options = {"trust_remote_code": True, "dtype": "float32"}
 t.AutoModel.from_pretrained(folder, **options).save_pretrained(saved)
 processor = t.AutoProcessor.from_pretrained(folder, trust_remote_code=True)
-inputs = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt")
+inputs = processor.apply_chat_template(
+    chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+)
 tokens = t.AutoModelForImageTextToText.from_pretrained(saved, **options).generate(**inputs, max_new_tokens=6)
 piped = t.pipeline("image-text-to-text", folder, **options)(text=chat, max_new_tokens=6, return_tensors=True)
 print("\\n" + json.dumps([tokens[0, -6:].tolist(), piped[0]["generated_token_ids"][-6:].tolist()]))

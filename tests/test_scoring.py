@@ -116,9 +116,11 @@ def test_problem_answers_are_counted(tmp_path):
     "text",
     [
         'image,question,answer\na.jpg,"A cat, or not?",yes\nb.jpg,A dog?,no\n',
-        "\ufeffMy questions;;\r\n\r\nFile Name;Question;LABEL\r\na.jpg;A cat, or not?;TRUE\r\n;;\r\nb.jpg; A dog? ;No.\r\n",
+        "\ufeffMy questions;;\r\n\r\nFile Name;Question;LABEL\r\n"
+        "a.jpg;A cat, or not?;TRUE\r\n;;\r\nb.jpg; A dog? ;No.\r\n",
         "label\timage\tnote\tquestion\n1\ta.jpg\t\tA cat, or not?\n0\tb.jpg\tx\tA dog?",
-        '{"Image": "a.jpg", "text": "A cat, or not?", "label": true}\n\n{"image": "b.jpg", "text": "A dog?", "label": "N"}',
+        '{"Image": "a.jpg", "text": "A cat, or not?", "label": true}\n\n'
+        '{"image": "b.jpg", "text": "A dog?", "label": "N"}',
         '{"rows": [{"image": "a.jpg", "question": "A cat, or not?", "answer": "Yes"},\n'
         '{"image": "b.jpg", "question": "A dog?", "answer": "no"}]}',
     ],

@@ -19,6 +19,13 @@ def write_json(path: Path, content: Any) -> None:
     replace_text(path, json.dumps(content, indent=2) + "\n")
 
 
+def fill_in(path: Path, defaults: dict[str, Any]) -> None:
+    """Add the keys that a JSON file lacks."""
+    content = read_json(path) if path.exists() else {}
+    if missing := {key: value for key, value in defaults.items() if content.get(key) is None}:
+        write_json(path, content | missing)
+
+
 def replace_text(path: Path, text: str) -> None:
     """Write a file whole or not at all, and never through a link to another."""
     partial = path.with_name(f".{path.name}.partial")

@@ -88,9 +88,7 @@ def render_card(
         ),
         measured=measured_text(source.repo, settings),
         checked=facts["checked"],
-        published=f"\nThe paper's own figures, which we have not rerun: {facts['published']}\n"
-        if "published" in facts
-        else "",
+        published=f"\nFrom the paper, and not rerun by us. {facts['published']}\n" if "published" in facts else "",
         differences="\n".join(f"- {line}" for line in facts["differences"]),
         licence=licence_text(licence, source, architecture.known),
         citations="\n".join(f"- {line}" for line in facts["citations"]),

@@ -55,7 +55,8 @@ def chart_html(results: Mapping[str, Any]) -> str:
     )
     return (
         "<h2>Hallucination against recall</h2><p>Below the curve is better than saying less.</p>"
-        f'<div class="chart"><svg viewBox="0 0 560 370" role="img">{"".join(parts)}</svg><ul>{"".join(legend)}</ul></div>'
+        f'<div class="chart"><svg viewBox="0 0 560 370" role="img">{"".join(parts)}</svg>'
+        f"<ul>{''.join(legend)}</ul></div>"
     )
 
 
@@ -77,7 +78,7 @@ def examples_html(
     names: list[str], benchmark: Benchmark, answers: Sequence[Answered], files: Mapping[str, Path]
 ) -> str:
     """The items on which the runs differ come first, whichever of them is right."""
-    rows = [[(*pair, benchmark.invented(*pair)) for pair in row] for row in zip(*answers, strict=True)]
+    rows = [[(item, text, benchmark.invented(item, text)) for item, text in row] for row in zip(*answers, strict=True)]
     rows.sort(key=lambda row: (len({bool(spans) for *_, spans in row}) == 1, not any(spans for *_, spans in row)))
     sections = []
     for row in list({row[0][0]: row for row in rows}.values())[:EXAMPLES]:

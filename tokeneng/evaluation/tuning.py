@@ -53,6 +53,8 @@ def judge(comparisons: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
             rejected = "it loops"
         elif "control" in found and changes["chair_s"] < 0 and gains[-1] <= 0:
             rejected = "it wins only by saying less"
+        elif "control" in found and changes["chair_s"] > 0 >= changes["recall"]:
+            rejected = "it hallucinates more"
     return {"gain": sum(gains), "beats_base": not rejected and min(gains) >= 0 < sum(gains), "rejected": rejected}
 
 
@@ -140,7 +142,7 @@ def tune(
     for parent in (work, preset.parent):
         parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".tuning-", dir=work) as scratch:
-        folder = export(model, method, Path(scratch) / method, revision=revision)
+        export(model, method, folder := Path(scratch) / method, revision=revision)
         search, check = (Trials(answerer, folder, benchmarks, part) for part in (files.keys() - held, held))
         todo, trials, end = candidate_settings(folder, method, candidates), [], start + 60 * budget
         for settings in todo:

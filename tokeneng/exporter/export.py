@@ -83,8 +83,8 @@ class Recipe:
 
             convert_weights(source, self.shards, architecture.conversion, folder)
         else:
-            if self.shards.index:
-                shutil.copyfile(source.path(self.shards.index), folder / self.shards.index)
+            if self.shards.index_file:
+                shutil.copyfile(source.path(self.shards.index_file), folder / self.shards.index_file)
             manifest.files = place_weights(source, self.shards, folder, weights)
         if self.precision:
             from .onnx.export import write_graphs

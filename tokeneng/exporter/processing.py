@@ -6,9 +6,8 @@ import re
 import shutil
 import zlib
 from pathlib import Path
-from typing import Any
 
-from ..files import read_json, write_json
+from ..files import fill_in, read_json, write_json
 from .architecture import Architecture, without_foreign_keys
 from .source import Source
 
@@ -28,12 +27,6 @@ def copy_small_files(source: Source, folder: Path) -> None:
         shutil.copyfile(origin / name, folder / name)
         if name in CONFIGS and (clean := without_foreign_keys(content := read_json(origin / name))) != content:
             write_json(folder / name, clean)
-
-
-def fill_in(path: Path, defaults: dict[str, Any]) -> None:
-    content = read_json(path) if path.exists() else {}
-    if missing := {key: value for key, value in defaults.items() if content.get(key) is None}:
-        write_json(path, content | missing)
 
 
 def complete_processor(folder: Path, architecture: Architecture, method: str) -> None:

@@ -19,7 +19,7 @@ class Header(NamedTuple):
 
 class Shards(NamedTuple):
     names: list[str]
-    index: str | None
+    index_file: str | None
     weight_map: dict[str, str]
 
 

@@ -7,8 +7,9 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
+from typing import Any
 
 from tqdm import tqdm
 
@@ -58,7 +59,8 @@ def copy_and_hash(copies: Mapping[Path, Path], hashed: Sequence[Path]) -> dict[P
     """Copy each source to its target, and return the digests of the `hashed` files."""
     total = sum(path.stat().st_size for path in (*copies, *hashed))
     with workers("Copying" if copies else "Hashing", total) as (pool, advance):
-        jobs, digests = [], {}
+        jobs: list[Future[Any]] = []
+        digests = {}
         for path in dict.fromkeys([*copies, *hashed]):  # A file's two jobs run together, and share its read from disk.
             if path in copies:
                 jobs.append(pool.submit(copy_file, path, copies[path], advance))

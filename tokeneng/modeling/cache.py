@@ -15,6 +15,10 @@ class Tape(DynamicLayer):
     """A cache layer that keeps room for the answer, so that a generated token copies nothing."""
 
     is_croppable = False
+    keys: Tensor
+    values: Tensor
+    buffers: list[Tensor]
+    cursor: Tensor  # A static tape counts its slots on the device, so that a compiled step never waits for the host.
 
     def __init__(self, static: bool) -> None:
         super().__init__()
@@ -57,8 +61,7 @@ class Tape(DynamicLayer):
         return int(self.cursor) if self.is_compileable and self.buffers else self.length
 
     def reset(self) -> None:
-        self.buffers: list[Tensor] = []
-        self.length, self.is_initialized = 0, False
+        self.buffers, self.length, self.is_initialized = [], 0, False
 
     def move_rows(self, move: Callable[[Tensor], Tensor]) -> None:
         for tape in (self, *self.followers):

@@ -161,7 +161,7 @@ class MitigatedModel(Generation, ImageReading):
             request = cache.request if kwargs.get("in_generate") else find_request(cache, self.current_method())
             request.answering = bool(kwargs.get("in_generate"))
             if pictures is None:
-                images = {"pixel_attention_mask": pixel_attention_mask, "image_sizes": image_sizes}
+                images: dict[str, Any] = {"pixel_attention_mask": pixel_attention_mask, "image_sizes": image_sizes}
                 pictures = self.read_images(input_ids, pixel_values=pixel_values, **images)
             pictures = pictures if any(pictures) else []
         real = torch.ones_like(input_ids, dtype=torch.bool) if real is None else real[:, -input_ids.shape[1] :]

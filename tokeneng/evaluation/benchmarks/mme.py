@@ -67,7 +67,7 @@ class Mme(YesNo):
         pairs = [right[index : index + 2] for index in range(0, len(right), 2)]
         counts = {"asked": len(right), "right": sum(right), "pairs": len(pairs), "both": pairs.count([True, True])}
         unparsed = sum(bool(answer.strip()) and not self.parse(answer) for _, answer in answered)
-        return Counter({f"{task}.{name}": count for name, count in counts.items()}, unparsed=unparsed)
+        return Counter({f"{task}.{name}": count for name, count in counts.items()} | {"unparsed": unparsed})
 
     def metrics(self, counts: Mapping[str, Any]) -> dict[str, Any]:
         tasks = {

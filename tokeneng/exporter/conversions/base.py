@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ...files import read_json, replace_text, write_json
+from ...files import fill_in, read_json, replace_text, write_json
 from ..source import Source
 
 TEXT_KEYS = (
@@ -91,8 +91,7 @@ class Conversion:
         options = {"tokenizer_class": "PreTrainedTokenizerFast", "padding_side": "left", "bos_token": "<s>"}
         options |= {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<unk>"}
         write_json(folder / "tokenizer_config.json", options)
-        if not (folder / "generation_config.json").exists():
-            write_json(folder / "generation_config.json", {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0})
+        fill_in(folder / "generation_config.json", {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0})
 
     def write_template(self, folder: Path, system: str, after_image: str) -> None:
         constants = f"{{%- set system = {system!r} %}}\n{{%- set image = {self.placeholder + after_image!r} %}}\n"

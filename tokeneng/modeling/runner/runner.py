@@ -19,6 +19,18 @@ def run_graph(session: Any, feeds: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip((item.name for item in session.get_outputs()), session.run(None, feeds), strict=True))
 
 
+def load_processor(folder: Path) -> Any:
+    """Without the export's own config class, which needs torch, and without the warning that its absence brings."""
+    from transformers import AutoProcessor, logging
+
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+    finally:
+        logging.set_verbosity(level)
+
+
 def choose_token(scores: Any, temperature: float, top_p: float, generator: Any) -> int:
     if not temperature:
         return int(scores.argmax())
@@ -32,8 +44,6 @@ class BaseRunner:
     plan_images: Any  # The family's function, as described in `Layout`.
 
     def __init__(self, folder: str | Path, device: str = "cpu", threads: int | None = None) -> None:
-        from transformers import AutoProcessor
-
         folder, text = Path(folder), Path(folder, "onnx_config.json").read_bytes()
         self.facts, self.device = json.loads(text), device
         self.config = json.loads(text, object_hook=lambda values: SimpleNamespace(**values)).model
@@ -46,7 +56,7 @@ class BaseRunner:
             self.graphs[name] = open_session(folder / f"{name}.onnx", device, threads)
         for name in ("prepare_image", *["guidance"] * self.facts["guided"]):  # Their inputs are on the host already.
             self.graphs[name] = open_session(folder / f"{name}.onnx", "cpu", threads)
-        self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+        self.processor = load_processor(folder)
         self.packed_vocabulary = json.loads((folder / "config.json").read_bytes()).get("vocabulary")
         path = folder / "generation_config.json"
         ends = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None

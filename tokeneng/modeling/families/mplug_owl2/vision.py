@@ -11,7 +11,7 @@ from torch.nn.functional import pad, scaled_dot_product_attention, silu
 
 def attend_all(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Unmasked attention on (batch, length, heads, width)."""
-    output = scaled_dot_product_attention(*(part.transpose(1, 2) for part in (queries, keys, values)))
+    output = scaled_dot_product_attention(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2))
     return output.transpose(1, 2).flatten(2)
 
 

@@ -1,0 +1,26 @@
+"""The docs against the code."""
+
+import re
+from pathlib import Path
+
+import test_matrix
+
+from tokeneng import catalog
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_compatibility_table_is_the_matrix():
+    listed = re.findall(r"\| `(\w+)` \|$", (ROOT / "docs" / "compatibility.md").read_text(), re.MULTILINE)
+    assert listed == [name.removeprefix("test_") for name in vars(test_matrix) if name.startswith("test_")]
+
+
+def test_every_method_and_family_is_documented():
+    for page, names in (("methods.md", catalog.METHODS), ("exporting.md", catalog.FAMILIES)):
+        assert [name for name in names if f"| `{name}` |" not in (ROOT / "docs" / page).read_text()] == []
+
+
+def test_links_lead_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
+            assert (page.parent / target).exists(), f"{page.name}: {target}"
