@@ -68,6 +68,8 @@ def test_modeling_file_stands_alone(method, family):
     nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Import | ast.ImportFrom)]
     roots = {(getattr(node, "module", None) or node.names[0].name).split(".")[0] for node in nodes}
     assert roots - sys.stdlib_module_names == {"torch", "transformers"}
+    for number, title in re.findall(r"^ +(\d+)  (.+)$", ast.get_docstring(ast.parse(text), clean=False), re.M):
+        assert text.splitlines()[int(number) - 1] == f"# ==== {title}"
     lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821,F401", "-"]
     assert subprocess.run(lint, input=text, text=True).returncode == 0
 
@@ -151,6 +153,7 @@ DAMAGE = {
     "The weight x is missing": lambda f: edit_json(f / INDEX, weight_map={"x": SHARD}),
     "not valid JSON": lambda f: (f / "config.json").write_text("{"),
     "already a tokeneng export": lambda f: edit_json(f / "config.json", mitigation={}),
+    "PEFT adapter": lambda f: (f / "adapter_config.json").write_text("{}"),
     "stop_on_repeat=false": lambda f: (f / "tokenizer.json").unlink(),
 }
 
@@ -178,8 +181,9 @@ def test_force_keeps_what_the_owner_added(tmp_path):
     folder = tokeneng.export(TINY_LLAVA, "pai", tmp_path / "out")
     (folder / "notes.txt").write_text("my notes")
     (folder / "README.md").write_text("my card")
+    (folder / "generation_config.json").write_text("my options")
     after = contents(tokeneng.export(TINY_LLAVA, "seeme", folder, force=True))
-    assert {b"my notes", b"my card"} <= set(after.values()) and "modeling_pai_llava.py" not in after
+    assert {b"my notes", b"my card", b"my options"} <= set(after.values()) and "modeling_pai_llava.py" not in after
 
 
 def test_full_disk(tmp_path, monkeypatch):

@@ -131,6 +131,12 @@ def test_verify_finds_faults(tmp_path):
     assert_refused(cli("verify", TINY_LLAVA), "not a tokeneng export")
 
 
+def test_verify_finds_files_that_would_load_instead(tmp_path):
+    folder = tokeneng.export(TINY_LLAVA, "pai", tmp_path / "out")
+    (folder / "model.safetensors").touch()
+    assert_refused(cli("verify", folder), "model.safetensors is not in the manifest")
+
+
 def test_run(make_case, photo_file):
     folder = make_case("llava", "seeme").folder
     run = ("run", folder, "--max-new-tokens", 3, "--json", "--image", photo_file)

@@ -95,6 +95,26 @@ def test_second_turn(case, first, new_images):
     assert_close(scores(resent), case.plain().follow(resent.sequences[0], images, [(0, ids.shape[1])]))
 
 
+def test_batched_second_turn(case):
+    def second_turn(rows, lengths):
+        """Each row's first answer ends after its number of tokens, and is then padded."""
+        inputs = case.encode(*rows)
+        start = inputs["input_ids"].shape[1]
+        stop = [lambda ids, _: ids.shape[1] - start >= torch.tensor(lengths)]
+        turn = case.generate(*rows, stopping_criteria=stop, eos_token_id=383)
+        extra = torch.tensor([[270, 271, 272]] * len(rows))
+        answered = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+        ids, mask = torch.cat([turn.sequences, extra], 1), torch.cat([inputs["attention_mask"], answered, extra > 0], 1)
+        return case.model.generate(ids, attention_mask=mask, past_key_values=cache_of(turn), **STEPS)
+
+    batch = second_turn([ONE, ROWS[2]], [2, 5])
+    assert_close(scores(batch, 1), scores(second_turn([ROWS[2]], [5])))
+    # The short answer's last token is in the cache as a generated one.
+    sequence, end = batch.sequences[0], case.encode(ONE)["input_ids"].shape[1]
+    sequence = torch.cat([sequence[-13 - end : -11], sequence[-8:]])
+    assert_close(scores(batch), case.plain().follow(sequence, ONE[1], [(0, end), (end + 2, end + 5)]))
+
+
 @pytest.mark.parametrize("static", [False, True])
 def test_resumed_answer(llava_case, static):
     cache = StaticCache(config=llava_case.model.config.text_config, max_cache_len=90) if static else DynamicCache()
@@ -281,7 +301,15 @@ def test_no_warnings(case, caplog, monkeypatch):
     assert not caplog.text
 
 
+def step_on_a_disabled_cache(case, inputs):
+    with case.model.mitigation_disabled():
+        cache = cache_of(case.model(**inputs))
+    case.model(inputs["input_ids"][:, :1], past_key_values=cache)
+
+
 REFUSED = {
+    "disabled-cache": step_on_a_disabled_cache,
+    "no-pictures": lambda case, x: case.model.generate(x["input_ids"], pictures=[[]], max_new_tokens=1),
     "prefill_chunk_size": lambda case, x: case.generate(prefill_chunk_size=8),
     "assistant_model": lambda case, x: case.generate(assistant_model=case.stock),
     "prompt_lookup_num_tokens": lambda case, x: case.generate(prompt_lookup_num_tokens=2),

@@ -138,6 +138,7 @@ def test_questions_as_people_save_them(tmp_path, text):
     "text",
     [
         'image,objects\na.jpg,"cat, Puppies; fire pit"\nb.jpg,\n',
+        "image,objects\na.jpg,cat dog; fire pit\nb.jpg,\n",
         "image,objects\na.jpg,cat,dog,fire pit\nb.jpg,\n",
         "Image;Object\na.jpg;cat\na.jpg;dog\na.jpg;fire_pit\nb.jpg;\n",
         '{"image": "a.jpg", "objects": ["cat", "dog", "fire pit"]}\n{"image": "b.jpg", "objects": []}',
@@ -166,3 +167,21 @@ def test_unclear_files_name_the_cause(tmp_path, content, words):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(ValueError, match=words):
         open_benchmark("custom", tmp_path / "file")
+
+
+def test_answers_are_never_paired_by_a_guess(tmp_path):
+    (tmp_path / "truth").write_text("id,image,question,label\n7.0,a.jpg,A cat?,yes\n8.0,a.jpg,A dog?,no")
+
+    def score(*rows):
+        (tmp_path / "answers").write_text("\n".join(["```json", *map(json.dumps, rows), "```"]))
+        return tokeneng.score("pope", tmp_path / "answers", tmp_path / "truth")
+
+    assert score({"id": 8, "answer": "No"}, {"id": 7, "answer": "Yes"})["accuracy"] == 100
+    assert score({"answer": "Yes"}, {"answer": "NO"})["unparsed"] == 1
+    for row, words in [
+        ({"answer": "No"}, "cannot pair"),
+        ({"id": 8, "answer": False}, "not text"),
+        ({"id": 8, "text": "A dog?"}, "in place of"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            score(row)

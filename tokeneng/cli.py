@@ -268,9 +268,9 @@ def tune(as_json: bool, **arguments: Any) -> None:
     result = tokeneng.tune(**arguments)
     lines = [markdown(trial_table(result["trials"])), "", result["conclusion"]]
     lines += [f"The budget left {result['untried']} settings untried."] * bool(result["untried"])
-    lines += [f"Use it with: tokeneng export --preset {shlex.quote(str(result['preset']))} ..."] * bool(
-        result["preset"]
-    )
+    if result["preset"]:
+        export = ["--model", arguments["model"], "--method", arguments["method"], "--preset", result["preset"]]
+        lines.append(f"To export it: tokeneng export {shlex.join(export)}")
     show(as_json, result, "\n".join(lines))
 
 

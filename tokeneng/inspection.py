@@ -27,11 +27,8 @@ def marked_tokens(model: Any, input_ids: torch.Tensor, picture: Any) -> dict[str
         output = model(input_ids, pictures=[[picture]], logits_to_keep=1)
         cache = next(value for value in output.values() if hasattr(value, "request"))
         columns = (input_ids[0] == model.config.image_token_id).nonzero()[:, 0].tolist()
-        positions, facts = (
-            part[0, 0]
-            for part in (cache.request.tracks["pruned"].slots.keys, cache.request.tracks["pruned"].slots.values)
-        )
-        tokens = [columns.index(position) for position in positions[facts[:, 1] > 0, 0].tolist()]
+        track = cache.request.tracks["pruned"]
+        tokens = [columns.index(position) for position in track.positions[track.visual].tolist()]
         notes = method.prepare(picture)
         fused = min(method.settings.select, len(notes["pool"])) if "pool" in notes else 0  # They stand first.
         return {"kept": tokens[fused:], "fused": tokens[:fused]}
@@ -105,6 +102,8 @@ def inspect(
 ) -> dict[str, Any]:
     """Draw the tokens that the method boosts, keeps or fuses. `loading` options are those of `load`."""
     photo, output = open_photo(image), Path(output).expanduser()
+    if output.suffix.lower() != ".png":
+        raise ValueError(f"{output} is not a PNG's name. End --output with .png.")
     if output.exists() and not force:
         raise FileExistsError(f"{output} already exists. Pass --force to replace it, or choose another --output.")
     model, processor = load(checkpoint, **loading)

@@ -14,6 +14,8 @@ def locate(checkpoint: str | Path, trust_remote_code: bool = False, revision: st
         if not (folder / "config.json").is_file() or "mitigation" not in read_json(folder / "config.json"):
             raise ValueError(f"{checkpoint} is not a tokeneng export. Make one with `tokeneng export`.")
         return folder
+    if folder.is_file():
+        raise ValueError(f"{checkpoint} is a file, and an export is a folder. Give each file an option of its own.")
     if not isinstance(checkpoint, str) or not looks_like_hub_id(checkpoint):
         raise FileNotFoundError(
             f"{checkpoint} is neither a folder nor a Hub id. Make an export with `tokeneng export`."

@@ -9,6 +9,7 @@ from PIL import Image
 from .answering import open_runner
 from .exporter.architecture import base_config
 from .exporter.manifest import Manifest
+from .exporter.processing import LOADABLE
 from .locating import locate
 from .modeling.chat import encode_chat
 
@@ -73,6 +74,8 @@ def verify(
     folder = locate(checkpoint, trust_remote_code, revision)
     manifest = Manifest.read(folder)
     manifest.check(folder)
+    if strays := [p.name for p in folder.iterdir() if p.name not in manifest.files and LOADABLE.fullmatch(p.name)]:
+        raise ValueError(f"{strays[0]} is not in the manifest, and can change what loads. Move it out of {folder}.")
     linked = sum("sha256" not in entry for entry in manifest.files.values())
     checks = {
         "files": f"{len(manifest.files)} match the manifest"
@@ -88,7 +91,9 @@ def verify(
     model, processor = load(folder, device=device, dtype=dtype or ("float32" if weight_bytes(folder) < 2e9 else None))
     checks["weights"] = "none is missing"
     inputs = {name: value.to(model.device) for name, value in encode_chat(processor, [test_card()], PROMPT).items()}
-    answer, scores, _ = generate_steps(model, inputs)
+    answer, scores, logits = generate_steps(model, inputs)
+    method = model.current_method()
+    boosts = bool(method.steered) and bool(getattr(method.settings, "alpha", 0))
     with model.mitigation_disabled():
         sequence, base_scores, base_logits = generate_steps(model, inputs)
     like = torch.empty(0, dtype=model.dtype, device=model.device)
@@ -118,6 +123,8 @@ def verify(
         raise ValueError(
             f"{manifest.method} does not change the scores, or makes them NaN. Export with other settings."
         )
+    if boosts and torch.equal(torch.cat(logits), torch.cat(base_logits)):  # Guidance alone would pass the check above.
+        raise ValueError(f"{manifest.method}'s boost does not change the logits. Export with other settings.")
     checks["method"] = (
         f"{manifest.method} moves scores by up to {largest:.2g}" + ", and rules out unlikely tokens" * bool(ruled_out)
     )

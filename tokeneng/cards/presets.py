@@ -1,5 +1,6 @@
 """Choosing an export's settings: the method's preset, then the known model's, then the user's."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,8 @@ def read_preset(path: Path, method: str) -> dict[str, Any]:
         raise ValueError(f"{path} is not a preset: it has no `settings`. Make one with `tokeneng tune`.")
     if content.get("method", method) != method:
         raise ValueError(f"{path} is a preset for {content['method']}, not {method}. Change --method or --preset.")
+    if content.get("beats_base") is False:
+        logging.getLogger("tokeneng").warning("When %s was tuned, its settings did not beat the base model.", path)
     return content["settings"]
 
 

@@ -100,7 +100,12 @@ def evaluate(
     if answerer.processes.rank:
         return results
     rows = [
-        {"image": item.image, "prompt": item.prompt, "answers": [answered[index][1] for answered in answers]}
+        {
+            "image": item.image,
+            "prompt": item.prompt,
+            "truth": sorted(item.truth) if isinstance(item.truth, frozenset) else item.truth,
+            "answers": [answered[index][1] for answered in answers],
+        }
         for index, item in enumerate(opened.items)
     ]
     stem = folder / f"{benchmark.lower()}-{digest(results, rows)[:8]}"  # Another evaluation never overwrites this one.

@@ -91,14 +91,13 @@ class Answerer:
     def read(self, base: str, image: str, prompt: str) -> Reading:
         """An image's reading, reused where it holds all that the current method needs."""
         _, model, processor = self.loaded
-        key, method = (base, self.image_ids[image]), model.current_method()
-        known, distorts = self.readings.get(key), method.distort(torch.zeros(1)) is not None
-        if known and not distorts and all(set(method.saliency_layers) <= set(p.saliency) for p in known.pictures):
+        key = (base, self.image_ids[image])
+        if (known := self.readings.get(key)) and all(map(model.current_method().can_use, known.pictures)):
             return known
         inputs = encode_chat(processor, [open_photo(self.files[image])], prompt)
         reading = Reading(model.read_images(**inputs)[0], prompt, inputs["input_ids"][0].tolist())
         self.kept_bytes += 0 if known else sum(picture.embeds.nbytes for picture in reading.pictures)
-        if known and not distorts or not known and self.kept_bytes < PICTURE_BYTES:
+        if known or self.kept_bytes < PICTURE_BYTES:
             self.readings[key] = reading
         return reading
 

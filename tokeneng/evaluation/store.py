@@ -21,12 +21,13 @@ def file_digest(path: Path) -> str:
 
 
 def base_identity(folder: Path) -> str:
-    """The same for all exports of one base model. Weights without a known hash count by their place on disk."""
+    """The same for all exports of one base model. Weights with no current hash count by their place on disk."""
     listed, parts = Manifest.read(folder).files if (folder / MANIFEST).exists() else {}, []
     for path in sorted(folder.iterdir()):
         if path.suffix == ".safetensors":
-            stat, entry = path.stat(), listed.get(path.name, {})
-            parts.append(entry.get("size") == stat.st_size and entry.get("sha256") or (stat.st_ino, stat.st_mtime_ns))
+            stat, known = path.stat(), listed.get(path.name, {}).get("sha256")
+            unchanged = known and stat.st_mtime_ns <= (folder / MANIFEST).stat().st_mtime_ns
+            parts.append(known if unchanged else (stat.st_ino, stat.st_mtime_ns))
         elif PROCESSOR_FILE.fullmatch(path.name):
             parts.append(file_digest(path))
     return digest(parts, base_config(folder))

@@ -129,6 +129,11 @@ def table_records(
 
 def read_records(path: Path, columns: Columns) -> list[Record]:
     text = read_text(path)
+    text = re.sub(
+        r"\A\s*(#|//|```).*\n(?=\s*[\[{])|^```\s*\Z", "\n", text, flags=re.MULTILINE
+    )  # A comment, or a fence.
+    if not text.strip():
+        raise ValueError(f"{path} is empty. Name a file with at least one row.")
     records = json_records(path, parse_json(path, text), columns) if is_json(text) else csv_records(path, text, columns)
     if not records:
         raise ValueError(f"{path} has no rows. Name a file with at least one.")

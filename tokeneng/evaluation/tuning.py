@@ -142,7 +142,10 @@ def tune(
     for parent in (work, preset.parent):
         parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".tuning-", dir=work) as scratch:
-        export(model, method, folder := Path(scratch) / method, revision=revision)
+        try:
+            export(model, method, folder := Path(scratch) / method, revision=revision, link=True)
+        except (OSError, ValueError):  # The weights are on another disk, or need converting.
+            export(model, method, folder, revision=revision)
         search, check = (Trials(answerer, folder, benchmarks, part) for part in (files.keys() - held, held))
         todo, trials, end = candidate_settings(folder, method, candidates), [], start + 60 * budget
         for settings in todo:

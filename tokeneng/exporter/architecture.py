@@ -50,7 +50,7 @@ class Architecture:
             "auto_map": {"AutoConfig": f"{module}.{prefix}Config"} | dict.fromkeys(AUTO_MODELS, f"{module}.{model}"),
             "mitigation": {"method": settings.method, **asdict(settings)},
         }
-        return ours | without_foreign_keys(self.config) | ours
+        return ours | {key: value for key, value in without_foreign_keys(self.config).items() if key not in ours}
 
 
 def base_config(folder: Path) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from pathlib import Path
 from .. import catalog
 
 MODELING = "tokeneng.modeling"
+BANNER = "# ==== "
 ROOT = Path(__file__).parents[2]
 
 
@@ -109,7 +110,7 @@ class Bundle:
         parts = [self.import_lines()]
         for module in self.ordered(self.entry, {}).values():
             if kept := [text for node, text in module.statements.items() if node in self.used]:
-                parts += [f"# ==== {module.doc.splitlines()[0]}", *kept]
+                parts += [f"{BANNER}{module.doc.splitlines()[0]}\n\n{kept[0]}", *kept[1:]]
         return "\n\n\n".join(parts) + "\n"
 
 
@@ -129,9 +130,13 @@ def class_prefix(method: str, family: str) -> str:
     return method_class_name(method) + catalog.layout(family).title
 
 
-def file_header(summary: str) -> str:
-    note = 'Written by tokeneng. Each section starts with "====".'
-    return f'# SPDX-License-Identifier: Apache-2.0\n"""{summary}\n\n{note}\n"""\n\n'
+def with_header(summary: str, body: str) -> str:
+    """Put a docstring with a table of contents before a bundle."""
+    lines = [(number, line) for number, line in enumerate(body.splitlines(), 1) if line.startswith(BANNER)]
+    opening = f'# SPDX-License-Identifier: Apache-2.0\n"""{summary}\n\nWritten by tokeneng. Its sections, by line:\n'
+    shift = opening.count("\n") + len(lines) + 2
+    contents = "".join(f"{number + shift:5}  {line.removeprefix(BANNER)}\n" for number, line in lines)
+    return f'{opening}{contents}"""\n\n{body}'
 
 
 def modeling_source(method: str, family: str) -> str:
@@ -150,7 +155,8 @@ def modeling_source(method: str, family: str) -> str:
         "ExportModel": f"{prefix}ForConditionalGeneration",
         "export_type": f"{method}_{family}",
     }
-    header = file_header(
-        f"{title} with {catalog.method_facts(method)['title']} built in. Its settings are in config.json."
+    summary = (
+        f"{title} with {catalog.method_facts(method)['title']} built in. Its settings are in config.json.\n\n"
+        "The section that cites the paper is the method. The others run a stock model's modules so that it can act."
     )
-    return header + link("requirement", {}, {}).lstrip() + "\n" + link("checkpoint", names, origins)
+    return with_header(summary, link("requirement", {}, {}).lstrip() + "\n" + link("checkpoint", names, origins))

@@ -1,6 +1,5 @@
 """A Hub repository that an export is pushed to, and whether that is allowed."""
 
-import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,12 +8,7 @@ from huggingface_hub.utils import validate_repo_id
 
 from .hub import LOG_IN, list_files
 from .manifest import MANIFEST, Manifest
-from .processing import PROCESSOR_FILE
-
-# Files that could change what the repository loads as.
-LOADABLE = re.compile(
-    rf"[^/]*\.(safetensors|bin|onnx|index\.json|py)|adapter_.*|custom_generate/.*|{PROCESSOR_FILE.pattern}"
-)
+from .processing import LOADABLE
 
 
 @dataclass

@@ -134,6 +134,10 @@ def export(
     source = find_source(model, revision)
     if "config.json" not in source.files:
         raise ValueError(f"{model} has no config.json. Name a transformers checkpoint.")
+    if "adapter_config.json" in source.files:
+        raise ValueError(
+            f"{model} holds a PEFT adapter. Merge it with `merge_and_unload` and export that, or remove it."
+        )
     architecture = recognise(read_json(source.path("config.json")), source.name, source.folder)
     if reason := catalog.refusal(method, architecture.family, format):
         raise ValueError(reason)

@@ -31,7 +31,8 @@ class Manifest:
     def read(cls, folder: Path) -> "Manifest":
         if not (folder / MANIFEST).is_file():
             raise ValueError(
-                f"{folder} is not a tokeneng export: it has no {MANIFEST}. Make one with `tokeneng export`."
+                f"{folder} has no {MANIFEST}, which `save_pretrained` does not write. "
+                "Make an export with `tokeneng export`."
             )
         content = read_json(folder / MANIFEST)
         if content.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
@@ -68,4 +69,7 @@ class Manifest:
             ]
         if changed:
             names = ", ".join(path.name for path in changed)
-            raise ValueError(f"The hash of {names} does not match the manifest: changed since export. Export again.")
+            raise ValueError(
+                f"The hash of {names} does not match the manifest: changed since export. "
+                "Export again, with --set for other settings."
+            )

@@ -15,6 +15,10 @@ PROCESSOR_FILE = re.compile(
     r"(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|(tokenizer|generation|(pre)?processor)_config)\.json"
     r"|tokenizer\.model|merges\.txt|(chat_template|additional_chat_templates/[\w-]+)\.jinja"
 )
+# Files that can change what a checkpoint loads as.
+LOADABLE = re.compile(
+    rf"(pytorch_)?model[^/]*\.(safetensors|bin|json|py)|adapter_[^/]*|custom_generate/.*|{PROCESSOR_FILE.pattern}"
+)
 CONFIGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
 

@@ -1,5 +1,6 @@
 """Finding a source checkpoint from an alias, a Hub id or a folder."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -101,4 +102,6 @@ def find_source(model: str | Path, revision: str | None = None) -> Source:
         raise ValueError(f"{model} has no config.json. Name the folder that holds the checkpoint.")
     if isinstance(model, str) and looks_like_hub_id(model):
         return hub_source(model, revision)
+    if isinstance(model, Path) or os.sep in model:
+        raise FileNotFoundError(f"The model folder {model} does not exist. Check its path.")
     raise ValueError(f"{unknown('model', model, known)} A Hub id or an existing folder works too.")

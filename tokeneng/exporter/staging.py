@@ -8,7 +8,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from .manifest import CARD, MANIFEST, Manifest
+from .manifest import MANIFEST, Manifest
+from .processing import LOADABLE
 from .transfer import hash_file
 
 
@@ -22,22 +23,24 @@ def check_output(output: Path, source: Path | None, force: bool) -> None:
             raise FileExistsError(f"{output} already exists and is not a tokeneng export. Choose another --output.")
         if not force:
             raise FileExistsError(f"{output} already exists. Pass --force to replace it, or choose another --output.")
+        Manifest.read(output)
 
 
 def keep_owners_files(old: Path, new: Path) -> None:
-    """Carry over what the owner added to an earlier export, and a card that they edited."""
+    """Carry over what the owner added to an earlier export, and under new names the small files that they edited."""
     listed = Manifest.read(old).files
     for path in [path for path in old.rglob("*") if path.is_symlink() or not path.is_dir()]:
         name = path.relative_to(old).as_posix()
-        if name == CARD and hash_file(path, lambda _: None) != listed[CARD]["sha256"]:
-            name = f"README.edited-{hash_file(path, lambda _: None)[:8]}.md"
+        if name in listed and path.suffix not in (".safetensors", ".data"):
+            if (digest := hash_file(path, lambda _: None)) == listed[name]["sha256"]:
+                continue
+            name = f"edited-{digest[:8]}/{name}"
         elif name in listed or name == MANIFEST or "__pycache__" in path.parts:
             continue
-        elif (new / name).exists() or name.startswith(("model.safetensors", "adapter_")):
+        elif (new / name).exists() or LOADABLE.fullmatch(name):
             raise FileExistsError(f"{path} is not tokeneng's, and would clash with the new export. Move it away.")
         (new / name).parent.mkdir(parents=True, exist_ok=True)
-        if not (new / name).exists():
-            shutil.copy2(path, new / name, follow_symlinks=False)
+        shutil.copy2(path, new / name, follow_symlinks=False)
 
 
 @contextmanager

@@ -90,11 +90,25 @@ class Track:
     tapes: dict[int, Tape]
     padded: bool = False
 
+    @property
+    def positions(self) -> Tensor:
+        return self.slots.keys[:, 0, :, 0]
+
+    @property
+    def visual(self) -> Tensor:
+        return self.slots.values[:, 0, :, 1] > 0
+
     def next_position(self) -> Tensor | int:
-        return self.slots.keys.amax(dim=(1, 2)) + 1 if self.slots.buffers else 0
+        return self.positions.amax(dim=1, keepdim=True) + 1 if self.slots.buffers else 0
 
     def has_image(self) -> Tensor:
-        return self.slots.values[:, 0, :, 1].any(dim=1)
+        return self.visual.any(dim=1)
+
+    def erase(self, newest: Tensor) -> None:
+        """Turn the marked ones of the newest slots (batch, n) into padding."""
+        end = self.slots.get_seq_length()
+        for part, fill in ((self.slots.keys, -1), (self.slots.values, 0)):
+            part[:, 0, end - newest.shape[1] : end][newest] = fill
 
 
 class Request:
@@ -104,6 +118,8 @@ class Request:
         self.method = method
         self.tracks: dict[str, Track] = {}
         self.room = 64  # Slots kept free for the answer.
+        self.capacity = 0  # The length that a StaticCache was made for.
+        self.prompt_end = 0  # How many tokens the cache held after its newest prompt.
         self.answering = False  # Whether `generate` has chosen a token that the cache has not seen yet.
         self.references: Tensor | None = None  # The logits that guidance contrasts the newest ones with.
         if cache is not None:
@@ -115,12 +131,37 @@ class Request:
             raise ValueError("The mitigation works with a DynamicCache or a StaticCache, without offloading.")
         static, depth, cut = isinstance(cache, StaticCache), self.method.depth.decoder, self.method.cut
         if static:
-            self.room = cache.request.room if hasattr(cache, "request") else cache.layers[0].max_cache_len
-        spans = {"main": range(cut), "pruned": range(cut, depth), "contrast": range(depth * self.method.contrasts)}
+            self.capacity = cache.request.capacity if hasattr(cache, "request") else cache.layers[0].max_cache_len
+        spans = {
+            "main": range(cut),
+            "pruned": range(cut, depth),
+            "contrast": range(depth if self.method.contrasts else 0),
+        }
         self.tracks = {k: Track(Tape(static), {i: Tape(static) for i in span}) for k, span in spans.items() if span}
         tapes = [tape for track in self.tracks.values() for tape in track.tapes.values()]
         tapes[0].followers = tapes[depth:] + [track.slots for track in self.tracks.values()]
         cache.layers, cache.request = tapes[:depth], self
+
+    def make_room(self) -> None:
+        for track in self.tracks.values():
+            for tape in (track.slots, *track.tapes.values()):
+                tape.append(tape.keys[:, :, :0], tape.values[:, :, :0], False, self.room)
+
+    def begin_prompt(self, length: int, attention_mask: Tensor | None) -> None:
+        """Forget what the mask newly hides: the padding that followed the rows whose answers ended early."""
+        seen = self.tracks["main"].slots.get_seq_length() if self.tracks else 0
+        if seen and attention_mask is not None and attention_mask.shape[1] == seen + length:
+            held = self.tracks["main"].positions[:, :seen] >= 0
+            hidden = held & (attention_mask[:, :seen].to(held.device) == 0)
+            if hidden[:, : self.prompt_end].any():
+                raise ValueError(
+                    "`attention_mask` hides cached tokens from before the last answer. Send the prompt whole."
+                )
+            for track in self.tracks.values():  # Every track ends with the last answer's tokens.
+                track.erase(hidden[:, self.prompt_end :])
+        self.prompt_end = seen + length
+        if self.capacity and not self.answering:
+            self.room = max(1, self.capacity - self.prompt_end)
 
 
 def find_request(cache: Any, method: Method) -> Request:

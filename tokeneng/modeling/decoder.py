@@ -5,25 +5,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from .attention import Step, View, visible
 from .cache import Request
 from .tokens import Picture, Tokens, last_true, number
 
 ALL = slice(None)
-
-
-@dataclass
-class Row:
-    """One prompt at the method's cut, without its padding."""
-
-    loop: "DecoderLoop"
-    index: int
-    tokens: Tokens  # With the input of the cut's layer as their embeddings.
-    previous: Tensor  # The input of the layer before.
-    labelled: Tensor
-    pictures: list[Picture]
 
 
 @dataclass
@@ -54,13 +41,8 @@ class DecoderLoop:
             padded = not real.all()
             if track:
                 track.padded = padded
-            if (
-                padded
-                or length < total
-                or self.window
-                and positions.max() >= self.window
-                or self.attentions is not None
-            ):
+            windowed = self.window and positions.max() >= self.window
+            if padded or length < total or windowed or self.attentions is not None:
                 mask = visible(torch.arange(total - length, total, device=real.device), positions, self.window)
         elif self.window:
             mask = (real & (tokens.positions - positions < self.window))[:, None, None]
@@ -107,26 +89,6 @@ class DecoderLoop:
             self.states[index] = torch.cat([state.expand(rows, -1, -1), self.states[index]], dim=1)
         return torch.cat([head.expand(rows, -1, -1), tail], dim=1)
 
-    def restructure(self, tokens: Tokens, pictures: list[list[Picture]], labelled: Tensor) -> tuple[Tokens, Tensor]:
-        """Let the method rebuild each row that has an image. Also returns each new token's column, or -1."""
-        method, rows = self.request.method, []
-        previous = self.states[method.cut - 1].to(tokens.embeds.device)
-        for index, own in enumerate(pictures):
-            columns, only = tokens.real[index].nonzero()[:, 0], slice(index, index + 1)
-            row = tokens.take(only, columns)
-            if own:
-                row, origin = method.restructure(
-                    Row(self, index, row, previous[only, columns], labelled[index, columns], own)
-                )
-                columns = torch.where(origin >= 0, columns[origin], -1)
-            rows.append((*row, columns[None]))
-        length = max(row[0].shape[1] for row in rows)
-        *parts, columns = (
-            torch.cat([pad(one, (0, 0) * (one.dim() - 2) + (length - one.shape[1], 0), value=fill) for one in part])
-            for part, fill in zip(zip(*rows, strict=True), (0, -1, 0, 0, -1), strict=True)
-        )
-        return Tokens(*parts), columns
-
     def run(
         self, tokens: Tokens, pictures: list[list[Picture]], labelled: Tensor, shared: int
     ) -> tuple[Tensor, Tensor | None]:
@@ -149,7 +111,7 @@ class DecoderLoop:
             return hidden, None
         if not pictures:
             return self.run_layers("pruned", upper, tokens, None, steer), None
-        pruned, columns = self.restructure(tokens, pictures, labelled)
+        pruned, columns = method.restructure(self, tokens, pictures, labelled)
         output, rows = self.run_layers("pruned", upper, pruned, None, steer), (columns >= 0).nonzero()[:, 0]
         hidden, reached = torch.zeros_like(hidden), torch.zeros_like(tokens.visual)
         hidden[rows, columns[columns >= 0]], reached[rows, columns[columns >= 0]] = output[columns >= 0], True

@@ -54,6 +54,15 @@ class ImageReading:
                 own.pop(0)
         return deal_images([plan for own in dealt for plan in own], recent, token)
 
+    def checked_pictures(self, input_ids: Tensor, pictures: list[list[Picture]], method: Any) -> list[list[Picture]]:
+        """A caller's pictures, if they fit the prompt and the method; [] if there are none."""
+        wanted = (input_ids == self.config.image_token_id).sum(dim=1).tolist()
+        if [sum(len(picture.embeds) for picture in row) for row in pictures] != wanted:
+            raise ValueError(f"`pictures` do not match the rows' {wanted} image tokens. Get them from `read_images`.")
+        if not all(method.can_use(picture) for row in pictures for picture in row):
+            raise ValueError("`pictures` were read without the mitigation, or with other settings. Read them again.")
+        return pictures if any(pictures) else []
+
     def read_images(self, input_ids: Tensor, new_tokens: int = 0, **inputs: Any) -> list[list[Picture]]:
         """Each row's pictures, or those in its last `new_tokens`. `inputs` are the processor's other outputs."""
         dealt, method = self.find_plans(input_ids.tolist(), new_tokens, inputs), self.current_method()
@@ -70,5 +79,5 @@ class ImageReading:
         if distorted := [copy for copy in map(method.distort, pixels) if copy is not None]:
             features, _ = self.encode_in_chunks(torch.cat(distorted), ())
             for picture, own in zip(pictures, features.split(counts), strict=True):
-                picture.distorted = self.arrange(own, picture.cells)
+                picture.distorted, picture.distorted_by = self.arrange(own, picture.cells), method.settings
         return [[pictures.pop(0) for _ in row] for row in dealt]

@@ -21,12 +21,15 @@ class Method:
         self.steers_prompt = False  # and the prompt's last token too.
         self.cut = depth.decoder  # The layer whose input goes through `restructure`.
         self.contrasts = False  # Whether `contrast` gives a second sequence to run.
-        self.taps: tuple[int, ...] = ()  # Layers whose inputs go through the output head, for `score`.
-        self.cutoff: float | None = None  # Turns on `score`, for tokens at least this likely relative to the best.
+        self.taps: tuple[int, ...] = ()  # Layers whose inputs also go through the output head.
 
     def distort(self, pixels: Tensor) -> Tensor | None:
         """A second copy of one prompt's crops, for the tower to encode."""
         return None
+
+    def can_use(self, picture: Picture) -> bool:
+        """Whether a picture holds all that this method needs."""
+        return set(self.saliency_layers) <= set(picture.saliency)
 
     def prepare(self, picture: Picture) -> dict[str, Tensor]:
         """What the method derives from an image alone. `gains`, one for each token, reach `Attention.steer`."""
@@ -36,10 +39,17 @@ class Method:
         """The prompt as the second sequence has it, with deleted tokens marked as padding."""
         raise NotImplementedError
 
-    def restructure(self, row: Any) -> tuple[Tokens, Tensor]:
-        """A `Row` as the layers from the cut on see it, and each token's column in the prompt (-1 if new)."""
+    def restructure(
+        self, loop: Any, tokens: Tokens, pictures: list[list[Picture]], labelled: Tensor
+    ) -> tuple[Tokens, Tensor]:
+        """The prompt as the layers from the cut on see it, and each token's column in the prompt (-1 if new)."""
         raise NotImplementedError
 
-    def score(self, logits: Tensor, references: Tensor) -> Tensor:
-        """Scores from logits (batch, vocabulary) and those of the contrast or the taps (batch, n, vocabulary)."""
-        raise NotImplementedError
+    def wrap_processors(self, request: Any, others: Any, beams: bool) -> Any:
+        """The logits processors for `generate`, given those that it would use."""
+        return others
+
+    def stopping_criteria(self, config: Any, turn: Any, stop_on_repeat: bool | None) -> list[Any]:
+        if stop_on_repeat:
+            raise ValueError("The loop guard is part of PAINT and PAI, while they are on. Leave out `stop_on_repeat`.")
+        return []

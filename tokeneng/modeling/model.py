@@ -21,7 +21,13 @@ from .settings import Depth, Settings
 from .tokens import Picture, Tokens, last_true, number
 
 DISABLED: ContextVar[tuple[int, ...]] = ContextVar("disabled", default=())
-UNSUPPORTED = ("inputs_embeds", "mm_encoder_outputs", "image_hidden_states", "vision_feature_layer")
+UNSUPPORTED = (
+    "inputs_embeds",
+    "mm_encoder_outputs",
+    "image_hidden_states",
+    "vision_feature_layer",
+    "vision_feature_select_strategy",
+)
 
 
 class MitigationConfig:
@@ -70,7 +76,7 @@ class MitigatedModel(Generation, ImageReading):
     @classmethod
     def from_pretrained(cls, *args: Any, output_loading_info: bool = False, **kwargs: Any) -> Any:
         model, report = super().from_pretrained(*args, output_loading_info=True, **kwargs)
-        if missing := sorted(report["missing_keys"]):
+        if missing := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
             raise ValueError(
                 f"The checkpoint lacks {len(missing)} weights, which would be random, such as {missing[0]}. "
                 "Download or export it again."
@@ -137,6 +143,7 @@ class MitigatedModel(Generation, ImageReading):
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
         generated: bool | None = None,
+        request: Request | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         return_dict: bool | None = None,
@@ -144,34 +151,33 @@ class MitigatedModel(Generation, ImageReading):
     ) -> Any:
         """Logits aligned with `input_ids`, before guidance.
 
-        `generated` says that the input is one token of the answer, and defaults to that for a lone token on a filled
-        cache. `pictures`, from `read_images`, stands in for the image inputs.
+        A lone token on a filled cache counts as generated, unless `generated` is False. `pictures`, from
+        `read_images`, stands in for the image inputs. Only `generate` passes `request`.
         """
-        cache = past_key_values if cache is None else cache
-        if generated is None:
-            generated = input_ids is not None and input_ids.shape[1] == 1 and hasattr(cache, "request")
-            generated = generated and cache.layers[0].is_initialized and pixel_values is None
-        real = None if attention_mask is None or generated else attention_mask.bool()
-        if generated:
-            request, pictures = cache.request, []
-        else:
+        cache, in_generate = past_key_values if cache is None else cache, request is not None
+        if request is None:
             self.check_call(attention_mask, kwargs)
             if cache is None and (labels is None if use_cache is None else use_cache) and not self.training:
                 cache = DynamicCache()
-            request = cache.request if kwargs.get("in_generate") else find_request(cache, self.current_method())
-            request.answering = bool(kwargs.get("in_generate"))
-            if pictures is None:
-                images: dict[str, Any] = {"pixel_attention_mask": pixel_attention_mask, "image_sizes": image_sizes}
-                pictures = self.read_images(input_ids, pixel_values=pixel_values, **images)
-            pictures = pictures if any(pictures) else []
-        real = torch.ones_like(input_ids, dtype=torch.bool) if real is None else real[:, -input_ids.shape[1] :]
+            request = find_request(cache, self.current_method())
+            continues = request.prompt_end > 0 and input_ids.shape[1] == 1 and pixel_values is None
+            generated = continues and generated is not False
+        request.answering, real = in_generate, torch.ones_like(input_ids, dtype=torch.bool)
+        if generated:
+            pictures = []
+        else:
+            images: dict[str, Any] = {"pixel_attention_mask": pixel_attention_mask, "image_sizes": image_sizes}
+            pictures = pictures or self.read_images(input_ids, pixel_values=pixel_values, **images)
+            pictures = self.checked_pictures(input_ids, pictures, request.method)
+            request.begin_prompt(input_ids.shape[1], attention_mask)
+            real = real if attention_mask is None else attention_mask[:, -input_ids.shape[1] :].bool()
         tokens = self.embed(input_ids, real, position_ids, [p for row in pictures for p in row], request)
         if position_ids is not None and not generated:
             check_positions(tokens)
 
         method = request.method
         kept = set(range(method.depth.decoder) if output_hidden_states else method.taps)
-        loop = DecoderLoop(self.text_decoder, request, generated, kept, [] if output_attentions else None)
+        loop = DecoderLoop(self.text_decoder, request, bool(generated), kept, [] if output_attentions else None)
         fresh = pictures and request.tracks and not request.tracks["main"].slots.buffers and not output_attentions
         shared = shared_columns(input_ids.to(tokens.visual.device), tokens, pictures) if fresh else 0
         labelled = torch.zeros_like(tokens.visual) if labels is None else labels.to(tokens.visual.device) != -100

@@ -1,11 +1,29 @@
 """Ranking visual tokens by the attention that a question pays them."""
 
+from dataclasses import dataclass
+from typing import Any
+
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from .attention import Attention, attention_scores, by_modality, masked_softmax, rotate, visible
-from .decoder import Row
-from .tokens import Tokens
+from .decoder import DecoderLoop
+from .method import Method
+from .settings import Depth
+from .tokens import Picture, Tokens
+
+
+@dataclass
+class Row:
+    """One prompt at the method's cut, without its padding."""
+
+    loop: DecoderLoop
+    index: int
+    tokens: Tokens  # With the input of the cut's layer as their embeddings.
+    previous: Tensor  # The input of the layer before.
+    labelled: Tensor
+    pictures: list[Picture]
 
 
 def find_question(visual: Tensor, labelled: Tensor) -> Tensor:
@@ -55,7 +73,7 @@ class RankingAttention(Attention):
         if seen := row.loop.seen.get(track_name, 0):
             track, only = row.loop.request.tracks[track_name], slice(row.index, row.index + 1)
             keys = torch.cat([track.tapes[self.layer_idx].keys[only, :, :seen].to(keys), keys], dim=2)
-            positions = torch.cat([track.slots.keys[only, 0, :seen, 0], positions], dim=1)
+            positions = torch.cat([track.positions[only, :seen], positions], dim=1)
         keys = keys.float()
         blocks = zip(queries.split(64, dim=2), (asked + seen).split(64), strict=True)  # These bound the memory.
         paid = [attention_paid(block, keys, visible(slots, positions, row.loop.window)) for block, slots in blocks]
@@ -68,3 +86,37 @@ def prune(row: Row, question: Tensor, quotas: Tensor) -> Tensor:
     attention = row.loop.decoder.layers[row.loop.request.method.cut - 1].self_attn
     scores = attention.rank(row, "main", row.tokens._replace(embeds=row.previous), question)
     return kept_tokens(scores, image_numbers(row), quotas.to(scores.device), question).nonzero()[:, 0]
+
+
+class Pruning(Method):
+    """A method that rebuilds each prompt with an image at the decoder layer `settings.layer`."""
+
+    attention_class = RankingAttention
+
+    def __init__(self, settings: Any, depth: Depth, feature_layer: int) -> None:
+        super().__init__(settings, depth, feature_layer)
+        self.cut = settings.layer
+
+    def rebuild(self, row: Row) -> tuple[Tokens, Tensor]:
+        """One row's new tokens, and each one's index among the old (-1 if new)."""
+        raise NotImplementedError
+
+    def restructure(
+        self, loop: DecoderLoop, tokens: Tokens, pictures: list[list[Picture]], labelled: Tensor
+    ) -> tuple[Tokens, Tensor]:
+        previous, rows = loop.states[self.cut - 1].to(tokens.embeds.device), []
+        for index, own in enumerate(pictures):
+            columns, only = tokens.real[index].nonzero()[:, 0], slice(index, index + 1)
+            row = tokens.take(only, columns)
+            if own:
+                row, origin = self.rebuild(
+                    Row(loop, index, row, previous[only, columns], labelled[index, columns], own)
+                )
+                columns = torch.where(origin >= 0, columns[origin], -1)
+            rows.append((*row, columns[None]))
+        length = max(row[0].shape[1] for row in rows)
+        *parts, columns = (
+            torch.cat([pad(one, (0, 0) * (one.dim() - 2) + (length - one.shape[1], 0), value=fill) for one in part])
+            for part, fill in zip(zip(*rows, strict=True), (0, -1, 0, 0, -1), strict=True)
+        )
+        return Tokens(*parts), columns

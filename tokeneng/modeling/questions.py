@@ -33,7 +33,7 @@ def encode_questions(processor: Any, images: Any, prompts: Sequence[str]) -> dic
     """Token ids for all the prompts, and image inputs for one."""
     if isinstance(prompts, str) or not prompts:
         raise ValueError("`prompts` must be a list of one or more strings.")
-    images = images if isinstance(images, list | tuple) else [images]
+    images = [] if images is None else images if isinstance(images, list | tuple) else [images]
     inputs = encode_chat(processor, images, prompts[0])
     rows = question_rows(processor, inputs["input_ids"][0].tolist(), len(images), prompts)
     return {**inputs, **pad_after_prefix(rows, processor.tokenizer.pad_token_id or 0)}

@@ -4,7 +4,7 @@ import difflib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple
 
 
 class Depth(NamedTuple):
@@ -54,7 +54,7 @@ class Settings:
     method: ClassVar[str] = "none"
 
     @classmethod
-    def parse(cls, values: Mapping[str, Any], depth: Depth) -> Self:
+    def parse(cls, values: Mapping[str, Any], depth: Depth) -> "Settings":
         values, known = dict(values), {item.name: item for item in fields(cls)}
         if (method := values.pop("method", cls.method)) != cls.method:
             raise ValueError(f"This checkpoint holds '{cls.method}'. For '{method}', export the base model again.")

@@ -15,7 +15,8 @@ class Picture:
     cells: Tensor  # (tokens,), as in `Plan`
     cells_per_crop: int
     saliency: dict[int, Tensor]  # By vision layer, each (crops, patches).
-    distorted: Tensor | None = None  # The embeddings of a second, distorted copy.
+    distorted: Tensor | None = None  # The embeddings of a second, distorted copy,
+    distorted_by: object = None  # and the settings that made it.
 
 
 class Tokens(NamedTuple):

@@ -48,4 +48,6 @@ def score(
     if benchmark.lower() not in NAMES[:4]:
         raise ValueError(unknown("benchmark", benchmark, NAMES[:4]))
     opened = open_benchmark(benchmark, truth, synonyms)
-    return opened.score(opened.read_answers(as_paths(answers)[0]))
+    if not (answered := opened.read_answers(as_paths(answers)[0])):
+        raise ValueError(f"{answers} holds no answers. Pass the file or folder that has them.")
+    return opened.score(answered)

@@ -92,7 +92,12 @@ class Benchmark:
         )
 
 
-def pair_by_id(records: Iterable[Any], items: Mapping[str, Item], key: Callable[[str], str] = str) -> Answered:
+def plain_id(name: str) -> str:
+    """pandas can save 7 as 7.0."""
+    return name.removesuffix(".0")
+
+
+def pair_by_id(records: Iterable[Any], items: Mapping[str, Item], key: Callable[[str], str] = plain_id) -> Answered:
     """Each answer with its item. An unknown or repeated id would skew the score, and is refused."""
     answered: dict[str, tuple[Item, str]] = {}
     for record in records:
@@ -106,4 +111,7 @@ def pair_by_id(records: Iterable[Any], items: Mapping[str, Item], key: Callable[
 
 def answer_text(record: Any) -> str:
     """A null answer is an empty one, but a row without the column is a mistake."""
-    return str(record.values["answer"] or "") if "answer" in record.values else record["answer"]
+    value = record.values["answer"] if "answer" in record.values else record["answer"]
+    if not isinstance(value, str | None):
+        raise ValueError(f"{record.place} has the answer {value!r}, which is not text. Give the model's own words.")
+    return value or ""

@@ -73,9 +73,12 @@ class Lexicon:
         found = set()
         for name in objects:
             if plain := " ".join(singular(word, self.words) for word in name.lower().replace("_", " ").split()):
-                if plain not in self.names:
-                    self.add([plain])
-                found.add(self.names[plain])
+                # Known names with only spaces between them are several objects.
+                listed = [mention.name for mention in self.read(plain)[0]]
+                if plain in self.names or len(listed) < len(plain.split()):
+                    self.add([] if plain in self.names else [plain])
+                    listed = [self.names[plain]]
+                found.update(listed)
         return frozenset(found)
 
     def lemma(self, word: str, before: str) -> str:

@@ -18,6 +18,7 @@ from .base import (
     harmonic_mean,
     pair_by_id,
     percent,
+    plain_id,
 )
 
 COLUMNS = {
@@ -55,10 +56,14 @@ class YesNo(Benchmark):
         self.items = list(items)
 
     def read_questions(self, truth: Sequence[Path]) -> list[Record]:
-        records = [record for path in truth for record in read_records(path, COLUMNS)]
-        self.items = [
-            Item(r.text("image"), r.text("question") + SHORT_ANSWER, read_label(r["label"], r.place)) for r in records
-        ]
+        """Each of several files, such as POPE's splits, also gets an accuracy of its own."""
+        records = []
+        for path in truth:
+            own, split = read_records(path, COLUMNS), re.sub(r"\W", "_", path.stem) if len(truth) > 1 else ""
+            labels = [read_label(row["label"], row.place) for row in own]
+            questions = [(row.text("image"), row.text("question") + SHORT_ANSWER) for row in own]
+            self.items += [Item(*question, label, split) for question, label in zip(questions, labels, strict=True)]
+            records += own
         return records
 
     def parse(self, answer: str) -> str | None:
@@ -72,10 +77,16 @@ class YesNo(Benchmark):
         for item, answer in answered:
             said = self.parse(answer)
             counts.update(asked=1, right=said == item.truth, said_yes=said == "yes", is_yes=item.truth == "yes")
-            counts.update(hits=said == item.truth == "yes", unparsed=bool(answer.strip()) and not plain_reading(answer))
+            if item.kind:
+                counts.update({f"{item.kind}.asked": 1, f"{item.kind}.right": int(said == item.truth)})
+            counts.update(
+                hits=said == item.truth == "yes",
+                unparsed=bool(answer.strip()) and plain_reading(answer) != (said or ""),
+            )
         return counts
 
     def metrics(self, counts: Mapping[str, Any]) -> dict[str, Any]:
+        splits = [key.removesuffix(".asked") for key in counts if key.endswith(".asked")]
         precision, recall = percent(counts["hits"], counts["said_yes"]), percent(counts["hits"], counts["is_yes"])
         return {
             "accuracy": percent(counts["right"], counts["asked"]),
@@ -83,6 +94,7 @@ class YesNo(Benchmark):
             "recall": recall,
             "f1": harmonic_mean(precision, recall),
             "yes_ratio": percent(counts["said_yes"], counts["asked"]),
+            **{f"{split}_accuracy": percent(counts[f"{split}.right"], counts[f"{split}.asked"]) for split in splits},
         }
 
 
@@ -92,6 +104,7 @@ class Pope(YesNo):
     name = "pope"
 
     def __init__(self, truth: Sequence[Path]) -> None:
+        super().__init__()
         self.records = self.read_questions(truth)
 
     def parse(self, answer: str) -> str:
@@ -99,19 +112,22 @@ class Pope(YesNo):
 
     def read_answers(self, path: Path) -> Answered:
         """Answers pair with questions by `question_id`, or else by their order."""
-        columns = {"id": ("question_id",), "question": ("question", "prompt", "query"), "answer": ANSWER_COLUMN}
+        columns = {"id": COLUMNS["id"], "question": ("question", "prompt", "query"), "answer": ANSWER_COLUMN}
         answers = read_records(path, columns)
-        ids = {str(record.values.get("id")): item for record, item in zip(self.records, self.items, strict=True)}
+        ids = {plain_id(str(row.values.get("id"))): item for row, item in zip(self.records, self.items, strict=True)}
         if len(ids) == len(self.items) and all("id" in record.values for record in (*answers, *self.records)):
             answered = pair_by_id(answers, ids)
-        elif len(answers) > len(self.items):
+        elif len(answers) > len(self.items) or len(answers) < len(self.items) and "question" not in answers[0].values:
             raise ValueError(
-                f"{path} has {len(answers)} answers for {len(self.items)} questions. Use the matching truth."
+                f"{path} has {len(answers)} answers for {len(self.items)} questions, which order alone cannot pair. "
+                "Give each its question_id, or use the matching truth."
             )
         else:
             answered = [(item, answer_text(record)) for item, record in zip(self.items, answers, strict=False)]
-        for record, (item, _) in zip(answers, answered, strict=True):
+        for record, (item, answer) in zip(answers, answered, strict=True):
             asked = item.prompt.removesuffix(SHORT_ANSWER)
+            if plain_name(answer) == plain_name(asked):
+                raise ValueError(f"{record.place} holds the question in place of an answer. Pass the answers' file.")
             # Some copies of POPE keep an old typo.
             given, wanted = (
                 plain_name(q).replace("imange", "image") for q in (record.values.get("question", asked), asked)

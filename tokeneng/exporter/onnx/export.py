@@ -10,7 +10,7 @@ from tqdm import tqdm
 from ... import catalog
 from ...files import read_json, replace_text, write_json
 from ..architecture import base_config
-from ..bundle import MODELING, file_header, link, method_class_name
+from ..bundle import MODELING, link, method_class_name, with_header
 from . import seeme
 from .decoder import Decoder
 from .graph import FLOAT, INT64, Graph
@@ -50,8 +50,8 @@ def guidance_graph(model: Any) -> Graph:
 
 def runner_source(family: str) -> str:
     planner = catalog.layout(family).plan_images.__name__
-    header = file_header("Runs this folder's ONNX graphs without torch. See `python run_onnx.py --help`.")
-    return header + link("runner.cli", {"chosen_planner": planner}, {planner: f"families.{family}.layout"})
+    body = link("runner.cli", {"chosen_planner": planner}, {planner: f"families.{family}.layout"})
+    return with_header("Runs this folder's ONNX graphs without torch. See `python run_onnx.py --help`.", body)
 
 
 def write_graphs(folder: Path, precision: str) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 import torch
 
-from ...modeling.generation import implausible
+from ...modeling.guidance import Guided, implausible
 from ...modeling.method import Method
 from ...modeling.tokens import Picture
 from .tracing import custom_op
@@ -38,11 +38,11 @@ def attention_op(method: Method, heads: int, shared_heads: int, width: int, dtyp
     return custom_op(f"{type(method).__name__}Attention", attend, inputs, ["output"])
 
 
-def guidance_op(method: Method, vocabulary: int) -> onnx.FunctionProto:
-    """`Method.score`, with its cut."""
+def guidance_op(method: Guided, vocabulary: int) -> onnx.FunctionProto:
+    """`Guided.score`, with its cut."""
 
     def guide(logits: Any) -> Any:
         scores = method.score(logits[:1], logits[None, 1:])
-        return scores.masked_fill(implausible(logits[:1], method.cutoff or 0), -torch.inf)
+        return scores.masked_fill(implausible(logits[:1], method.cutoff), -torch.inf)
 
     return custom_op("Guidance", guide, {"logits": (torch.rand(2, vocabulary), [])}, ["scores"])

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from ...method import Method
+from ...guidance import Guided
 from ...settings import Depth
 from .settings import DolaSettings
 
@@ -15,12 +15,12 @@ def divergences(final: Tensor, early: Tensor) -> Tensor:
     return (mixture.exp() * (mixture - (final + early) / 2)).sum(dim=-1)
 
 
-class Dola(Method):
+class Dola(Guided):
     settings_class = DolaSettings
 
     def __init__(self, settings: DolaSettings, depth: Depth, feature_layer: int) -> None:
         super().__init__(settings, depth, feature_layer)
-        self.taps, self.cutoff = tuple(settings.layers or range(0, (depth.decoder + 1) // 2, 2)), 0.1
+        self.taps = tuple(settings.layers or range(0, (depth.decoder + 1) // 2, 2))
 
     def score(self, logits: Tensor, references: Tensor) -> Tensor:
         final, early = logits.log_softmax(dim=-1)[:, None], references.log_softmax(dim=-1)

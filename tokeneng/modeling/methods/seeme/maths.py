@@ -4,10 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ...decoder import ALL, Row
-from ...method import Method
-from ...pruning import RankingAttention, best_per_image, find_question, image_numbers, prune
-from ...settings import Depth
+from ...decoder import ALL
+from ...pruning import Pruning, Row, best_per_image, find_question, image_numbers, prune
 from ...tokens import Picture, Tokens
 from .settings import SeeMeSettings
 
@@ -32,13 +30,8 @@ def refined_order(scores: Tensor, pool_images: Tensor, quotas: Tensor, images: T
     return chosen[(places * scores.shape[0] + chosen).sort().indices]
 
 
-class SeeMe(Method):
+class SeeMe(Pruning):
     settings_class = SeeMeSettings
-    attention_class = RankingAttention
-
-    def __init__(self, settings: SeeMeSettings, depth: Depth, feature_layer: int) -> None:
-        super().__init__(settings, depth, feature_layer)
-        self.cut = settings.layer
 
     def prepare(self, picture: Picture) -> dict[str, Tensor]:
         """How many tokens to keep, and (step 2) the pool with the token that each entry takes its position from."""
@@ -53,7 +46,7 @@ class SeeMe(Method):
                 notes |= {"pool": torch.cat([originals, pool]), "pool_origins": torch.cat([patches, patches[origins]])}
         return notes
 
-    def restructure(self, row: Row) -> tuple[Tokens, Tensor]:
+    def rebuild(self, row: Row) -> tuple[Tokens, Tensor]:
         notes, images = [self.prepare(picture) for picture in row.pictures], image_numbers(row)
         question, quotas = find_question(row.tokens.visual[0], row.labelled), torch.cat([n["quota"] for n in notes])
         kept = prune(row, question, quotas)  # Step 1.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...method import Method
+from ...guidance import Guided
 from ...settings import Depth
 from ...tokens import Picture, Tokens
 from .settings import VcdSettings
@@ -17,7 +17,7 @@ def diffuse(pixels: Tensor, step: int, seed: int) -> Tensor:
     return (signal.sqrt() * pixels.float() + (1 - signal).sqrt() * noise).to(pixels.dtype)
 
 
-class Vcd(Method):
+class Vcd(Guided):
     settings_class = VcdSettings
 
     def __init__(self, settings: VcdSettings, depth: Depth, feature_layer: int) -> None:
@@ -26,6 +26,9 @@ class Vcd(Method):
 
     def distort(self, pixels: Tensor) -> Tensor:
         return diffuse(pixels, self.settings.noise_step, self.settings.seed)
+
+    def can_use(self, picture: Picture) -> bool:
+        return picture.distorted is not None and picture.distorted_by == self.settings
 
     def contrast(self, tokens: Tokens, pictures: list[Picture]) -> Tokens:
         noised = torch.cat([picture.distorted for picture in pictures if picture.distorted is not None])
