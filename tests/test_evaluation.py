@@ -191,23 +191,18 @@ def test_tune_says_when_nothing_helps(source, study):
 
 
 LMMS_TASK = """
-task: {name}
+task: ask
 dataset_path: json
-dataset_kwargs: {{data_files: {{test: docs.jsonl}}}}
+dataset_kwargs: {data_files: {test: docs.jsonl}}
 test_split: test
 doc_to_visual: !function visuals.visuals
 doc_to_text: question
-"""
-LMMS_ENDINGS = {
-    "ask": """
-output_type: generate_until
 doc_to_target: answer
+output_type: generate_until
 generation_kwargs: {max_new_tokens: 4}
 process_results: !function visuals.judge
 metric_list: [{metric: right, aggregation: mean, higher_is_better: true}]
-""",
-    "choose": "output_type: multiple_choice\ndoc_to_target: 0\ndoc_to_choice: [a, b]\nmetric_list: [{metric: acc}]",
-}
+"""
 LMMS_FUNCTIONS = """
 from PIL import Image
 def visuals(doc): return [Image.open(f"images/{doc['image']}.png")]
@@ -218,7 +213,7 @@ import json
 from lmms_eval.evaluator import simple_evaluate
 from lmms_eval.tasks import TaskManager
 manager = TaskManager(include_path="tasks", include_defaults=False, model_name="tokeneng")
-found = simple_evaluate("tokeneng", sys.argv[1], tasks=["ask", "choose"], task_manager=manager, batch_size=2)
+found = simple_evaluate("tokeneng", sys.argv[1], tasks=["ask"], task_manager=manager, batch_size=2)
 print("\\n" + json.dumps({task: [row["filtered_resps"] for row in rows] for task, rows in found["samples"].items()}))
 """
 
@@ -229,8 +224,7 @@ def test_lmms_eval(make_case, study):
     Path("docs.jsonl").write_text("\n".join(json.dumps({"image": i, "question": q, "answer": "w0"}) for i, q in docs))
     Path("tasks").mkdir()
     Path("tasks/visuals.py").write_text(LMMS_FUNCTIONS)
-    for name, ending in LMMS_ENDINGS.items():
-        Path(f"tasks/{name}.yaml").write_text(LMMS_TASK.format(name=name) + ending)
+    Path("tasks/ask.yaml").write_text(LMMS_TASK)
     printed = python(
         LMMS_RUN, f"pretrained={folder},dtype=float32", HF_HUB_OFFLINE="1", HF_HOME=str(Path("home").resolve())
     )
@@ -240,4 +234,3 @@ def test_lmms_eval(make_case, study):
         for image, question in docs
     ]
     assert np.ravel(found["ask"]).tolist() == [answer.text for answer in alone]
-    assert all(loss > 0 for choices in found["choose"] for loss, _ in choices)

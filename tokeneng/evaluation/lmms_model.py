@@ -5,13 +5,11 @@ from contextlib import nullcontext
 from itertools import groupby
 from typing import Any
 
-import torch
 from accelerate import Accelerator
 from lmms_eval.api.model import lmms
 from tqdm import tqdm
 
 from ..loading import load
-from ..modeling.chat import encode_chat
 from ..modeling.photos import open_photo
 
 GENERATION_OPTIONS = ("max_new_tokens", "num_beams", "repetition_penalty")
@@ -64,33 +62,7 @@ class Tokeneng(lmms):
         return answers
 
     def loglikelihood(self, requests: list[Any]) -> list[tuple[float, bool]]:
-        """Each continuation's log-probability under the scores that `generate` would choose from."""
-        results = []
-        for request in requests:
-            (images, prompt), (_, target, _, index, task, split) = self.read(request), request.args
-            text = target if isinstance(target, str) else target(self.task_dict[task][split][index])
-            tokens = self.processor.tokenizer(str(text), add_special_tokens=False)["input_ids"]
-            inputs = {
-                name: value.to(self.device) for name, value in encode_chat(self.processor, images, prompt).items()
-            }
-            results.append(self.follow(inputs, tokens))
-        return results
-
-    def follow(self, inputs: dict[str, Any], tokens: list[int]) -> tuple[float, bool]:
-        steps: list[torch.Tensor] = []
-
-        def force(_: Any, scores: torch.Tensor) -> torch.Tensor:
-            steps.append(scores[0].log_softmax(dim=-1))
-            return torch.zeros_like(scores).index_fill(1, scores.new_tensor([tokens[len(steps) - 1]]).long(), 1)
-
-        options = {"max_new_tokens": len(tokens), "eos_token_id": None, "stop_on_repeat": False, "do_sample": False}
-        with self.mode():
-            self.model.generate(**inputs, logits_processor=[force], **options)
-        pairs = list(zip(steps, tokens, strict=True))
-        # lmms-eval takes the lowest value as the best, so this is the loss.
-        return -sum(float(step[token]) for step, token in pairs), all(
-            int(step.argmax()) == token for step, token in pairs
-        )
+        raise NotImplementedError("The tokeneng model answers generation tasks only. Choose another task.")
 
     def generate_until_multi_round(self, requests: list[Any]) -> list[str]:
         raise NotImplementedError("The tokeneng model answers single-turn tasks only. Choose another task.")
