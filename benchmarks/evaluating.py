@@ -24,7 +24,6 @@ def benchmark(name, work, device):
 
     def plain_loop():
         stock, processor = load_stock(name, work, device)
-        processor.image_processor.size = {"longest_edge": 1024}
         for row in rows:
             inputs = encode_chat(processor, [photo(int(row["image"][:-4]))], row["text"] + SHORT_ANSWER)
             stock.generate(**{key: value.to(device) for key, value in inputs.items()}, max_new_tokens=8)

@@ -18,7 +18,11 @@ SHAPES |= {"long-batch": (5700, 8)}
 def load_stock(name, work, device="cpu", dtype=torch.bfloat16):
     source = models.source(name, work)
     processor = AutoProcessor.from_pretrained(source, padding_side="left")
-    return AutoModelForImageTextToText.from_pretrained(source, dtype=dtype).to(device), processor
+    if name in models.REAL:
+        processor.image_processor.size = {"longest_edge": 1024}  # Five tiles.
+    stock = AutoModelForImageTextToText.from_pretrained(source, dtype=dtype).to(device)
+    stock.generate(torch.tensor([[5]], device=device), max_new_tokens=2)  # Brings the weights into memory.
+    return stock, processor
 
 
 def batch_inputs(processor, length, batch, device):
@@ -56,7 +60,6 @@ def time_questions(stock, ours, processor, rounds):
 def benchmark(name, work, methods, shapes, device, rounds, tokens):
     stock, processor = load_stock(name, work, device)
     ours = {m: models.on_weights_of(stock, models.export(name, m, work)) for m in methods if m != "authors"}
-    stock.generate(torch.tensor([[5]], device=device), max_new_tokens=2)  # Brings the weights into memory.
     for shape in shapes:
         if shape == "questions":
             time_questions(stock, {m: ours[m] for m in ("paint", "seeme") if m in ours}, processor, max(1, rounds // 2))

@@ -1,6 +1,7 @@
 """ONNX exports against the stock model in PyTorch, at its faster dtype."""
 
 from functools import partial
+from itertools import product
 
 import torch
 
@@ -48,21 +49,19 @@ def benchmark(name, work, methods, device, rounds, tokens):
     )
     for dtype in [torch.bfloat16] + [torch.float32] * (not large):  # One at a time, since two 7B models do not fit.
         stock, processor = load_stock(name, work, device, dtype)
-        if not large:
-            processor.image_processor.size = {"longest_edge": 1024}
         inputs = batch_inputs(processor, 20, 1, device)
         figures |= medians({f"stock, {dtype}": partial(time_generate, stock, inputs, tokens)}, rounds)
         del stock
     first, later = (min(times[index] for times in figures.values()) for index in (0, 1))
-    for method, variant in ((method, variant) for method in methods for variant in variants):
+    runs = [(method, {}) for method in methods] + ([] if large or "paint" not in methods else [("paint", {"gamma": 1})])
+    for (method, changes), variant in product(runs, variants):
         if large and method == "paint" and device == "cpu":
             large_costs(name, work, folder := work / f"{name}-paint-onnx-int8")
         else:
-            folder = models.export(name, method, work, format="onnx", **variant)
+            folder = models.export(name, method, work, changes, format="onnx", **variant)
+        label = ", ".join([f"{method} without guidance" if changes else method, *variant.values()])
         runner = open_runner(folder, device, torch.get_num_threads())
-        figures |= medians(
-            {f"{method}, {', '.join(variant.values())}": partial(time_runner, runner, inputs, tokens)}, rounds
-        )
+        figures |= medians({label: partial(time_runner, runner, inputs, tokens)}, rounds)
         del runner
     rows = [
         [k, f"{a:.2f}", f"{first / a:.2f}x", f"{b * 1e3:.1f}", f"{later / b:.2f}x"] for k, (a, b, *_) in figures.items()

@@ -88,12 +88,12 @@ def source(name, work):
     return folder
 
 
-def export(name, method, work, **options):
+def export(name, method, work, changes=(), **options):
     """An export with the paper's settings. The quarter-width model takes the 7B's."""
     settings = {"layer": 14} if method == "seeme" and name == "llava-quarter" else {}
     settings |= {"stop_on_repeat": True} if method in ("paint", "pai") else {}
     folder = work / "-".join([name, method, *filter(None, options.values())])
-    options |= {"settings": settings, "preset": "paper", "link": name in RANDOM, "force": True}
+    options |= {"settings": settings | dict(changes), "preset": "paper", "link": name in RANDOM, "force": True}
     return tokeneng.export(source(name, work), method, folder, **options)
 
 

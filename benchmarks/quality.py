@@ -48,7 +48,6 @@ def run_pope(data, folders, results):
 
 def run_speed(folders, work):
     stock, processor = load_stock("smolvlm", work)
-    processor.image_processor.size = {"longest_edge": OPTIONS["longest_edge"]}
     contenders = {"base": stock} | {folder.name: models.on_weights_of(stock, folder) for folder in folders}
     inputs = batch_inputs(processor, 20, 1, "cpu")
     return medians({name: partial(time_generate, model, inputs, 32) for name, model in contenders.items()}, 3)

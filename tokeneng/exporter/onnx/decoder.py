@@ -42,11 +42,14 @@ class Decoder:
         cos, sin = (g.cast(g("Mul", g(op, angles), scale), self.weights.kind) for op in ("Cos", "Sin"))
         return cos, sin
 
-    def project(self, g: Graph, normed: str, index: int, part: str, shape: Any, rotary: tuple[str, str] | None) -> str:
-        """Queries, keys or values, as (batch, length, heads x width)."""
-        states = g("Reshape", self.weights.linear(g, normed, f"layers.{index}.self_attn.{part}_proj"), shape)
-        heads = self.heads if part == "q" else self.shared_heads
-        return g("RotaryEmbedding", states, *rotary, num_heads=heads) if rotary else states
+    def project(self, g: Graph, normed: str, index: int, parts: str, shape: str, rotary: tuple[str, str]) -> list[str]:
+        """Some of "q", "k" and "v", each (batch, length, heads x width). Queries and keys are rotated."""
+        products = self.weights.linears(g, normed, *(f"layers.{index}.self_attn.{part}_proj" for part in parts))
+        heads, states = {"q": self.heads, "k": self.shared_heads}, [g("Reshape", one, shape) for one in products]
+        return [
+            g("RotaryEmbedding", one, *rotary, num_heads=heads[part]) if part in heads else one
+            for part, one in zip(parts, states, strict=True)
+        ]
 
     def span(self, positions: str, past_lengths: str) -> Span:
         g = self.graph
@@ -88,18 +91,18 @@ class Decoder:
 
     def layer(self, index: int, hidden: str, span: Span, steer: Any) -> tuple[str, str, str]:
         """A layer's output, queries and keys."""
-        g, linear, name = self.graph, self.weights.linear, f"layers.{index}"
+        g, linears, name = self.graph, self.weights.linears, f"layers.{index}"
         normed = self.norm(g, hidden, f"{name}.input_layernorm")
-        queries, keys = (self.project(g, normed, index, part, span.shape, span.rotary) for part in "qk")
-        output, *cache = self.attend(index, queries, keys, self.project(g, normed, index, "v", span.shape, None), span)
+        queries, keys, values = self.project(g, normed, index, "qkv", span.shape, span.rotary)
+        output, *cache = self.attend(index, queries, keys, values, span)
         if index in self.method.steered:
             output = steer(queries, output, *cache)
         rows = g("Reshape", output, [-1, self.heads * self.head_width])
-        hidden = g("Add", hidden, linear(g, rows, f"{name}.self_attn.o_proj"))
+        hidden = g("Add", hidden, *linears(g, rows, f"{name}.self_attn.o_proj"))
         normed = self.norm(g, hidden, f"{name}.post_attention_layernorm")
-        gate, up = (linear(g, normed, f"{name}.mlp.{part}_proj") for part in ("gate", "up"))
+        gate, up = linears(g, normed, f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj")
         activated = g("Mul", g("Mul", gate, g("Sigmoid", gate)), up)
-        return g("Add", hidden, linear(g, activated, f"{name}.mlp.down_proj")), queries, keys
+        return g("Add", hidden, *linears(g, activated, f"{name}.mlp.down_proj")), queries, keys
 
     def build(self, restructure: Any) -> Graph:
         g, width = self.graph, self.config.hidden_size
@@ -113,6 +116,6 @@ class Decoder:
                 span = self.span(positions, "past_pruned_lengths")
         last = self.norm(g, g("Gather", g("Reshape", hidden, span.shape), -1, axis=1), "norm")
         tied = self.model.config.tie_word_embeddings and "lm_head.weight" not in self.weights.places
-        logits = self.weights.linear(g, last, "embed_tokens" if tied else "lm_head")
+        (logits,) = self.weights.linears(g, last, "embed_tokens" if tied else "lm_head")
         g.output("logits", g.cast(logits, FLOAT), FLOAT, ["batch", self.config.vocab_size])
         return g

@@ -71,7 +71,9 @@ def restructure(decoder: Decoder, hidden: str, queries: str, keys: str) -> tuple
             normed = decoder.norm(g, states, f"layers.{cut}.input_layernorm")
             positions = g("Gather", "position_ids", own, axis=1)
             shape = g("Concat", g("Shape", positions), [-1], axis=0)
-            projected.append(g.cast(decoder.project(g, normed, cut, part, shape, decoder.rotary(g, positions)), FLOAT))
+            projected.append(
+                g.cast(decoder.project(g, normed, cut, part, shape, decoder.rotary(g, positions))[0], FLOAT)
+            )
         order = g.call(refine_op(decoder), *projected, images, quotas, kept, question, origins)
         rows, columns = g("Gather", layout, order), g("Gather", columns, order)
     results = ((g, rows, g("Gather", "position_ids", columns, axis=1)), (unchanged, hidden, "position_ids"))

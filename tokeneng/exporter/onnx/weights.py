@@ -13,7 +13,7 @@ from .graph import Graph
 KINDS = {"F32": (TensorProto.FLOAT, torch.float32), "F16": (TensorProto.FLOAT16, torch.float16)}
 KINDS["BF16"] = (TensorProto.BFLOAT16, torch.bfloat16)
 INT8_FILE = "decoder.int8.data"
-BLOCK = 32
+BLOCK = 64
 
 
 def plain_key(key: str) -> str:
@@ -63,13 +63,17 @@ class Weights:
             else graph.cast(graph.initializer(tensor), self.kind)
         )
 
-    def quantized(self, graph: Graph, key: str) -> list[str]:
-        names = [f"{key}.int8", f"{key}.scales"]
+    def read(self, key: str) -> torch.Tensor:
+        file, start, length = (entry.value for entry in self.stored(key).external_data)
+        raw = torch.from_numpy(np.fromfile(self.folder / file, np.uint8, int(length), offset=int(start)))
+        return raw.view(KINDS[self.places[key][1]["dtype"]][1]).view(self.places[key][1]["shape"])
+
+    def quantized(self, graph: Graph, keys: list[str]) -> list[str]:
+        """The levels and scales of some matrices, one below the other."""
+        names = [f"{'+'.join(keys)}.{part}" for part in ("int8", "scales")]
         if names[0] not in graph.root.initializers:
-            file, start, length = (entry.value for entry in self.stored(key).external_data)
-            raw = torch.from_numpy(np.fromfile(self.folder / file, np.uint8, int(length), offset=int(start)))
-            weight = raw.view(KINDS[self.places[key][1]["dtype"]][1]).view(self.places[key][1]["shape"])
-            parts = [torch.cat(pieces) for pieces in zip(*map(quantize, weight.split(256)), strict=True)]
+            pieces = [quantize(rows) for key in keys for rows in self.read(key).split(256)]
+            parts = [torch.cat(part) for part in zip(*pieces, strict=True)]
             with (self.folder / INT8_FILE).open("ab") as sidecar:
                 for name, kind, part in zip(names, (TensorProto.UINT8, TensorProto.FLOAT), parts, strict=True):
                     sidecar.write(bytes(-sidecar.tell() % 4096))
@@ -77,12 +81,18 @@ class Weights:
                     sidecar.write(part.numpy().data)
         return names
 
-    def linear(self, graph: Graph, rows: str, module: str) -> str:
-        key, bias = f"{module}.weight", [self.get(graph, f"{module}.bias")] if f"{module}.bias" in self.places else []
-        if not self.int8:
-            return graph("Gemm", rows, self.get(graph, key), *bias, transB=1)
-        outputs, inputs = self.stored(key).dims
-        # Accuracy level 4 multiplies in int8, and is many times faster than the default.
-        options = {"K": inputs, "N": outputs, "bits": 8, "block_size": BLOCK, "accuracy_level": 4}
-        product = graph("com.microsoft::MatMulNBits", rows, *self.quantized(graph, key), **options)
-        return graph("Add", product, *bias) if bias else product
+    def linears(self, graph: Graph, rows: str, *modules: str) -> list[str]:
+        """Each module's output for the same rows. In int8 they share one product, which rounds the rows once."""
+        keys = [f"{module}.weight" for module in modules]
+        if self.int8:
+            heights, width = [self.stored(key).dims[0] for key in keys], self.stored(keys[0]).dims[1]
+            # Accuracy level 4 multiplies in int8, and is many times faster than the default.
+            options = {"K": width, "N": sum(heights), "bits": 8, "block_size": BLOCK, "accuracy_level": 4}
+            product = graph("com.microsoft::MatMulNBits", rows, *self.quantized(graph, keys), **options)
+            products = graph("Split", product, heights, axis=-1, outputs=len(keys)) if keys[1:] else [product]
+        else:
+            products = [graph("Gemm", rows, self.get(graph, key), transB=1) for key in keys]
+        return [
+            graph("Add", product, self.get(graph, f"{module}.bias")) if f"{module}.bias" in self.places else product
+            for module, product in zip(modules, products, strict=True)
+        ]
