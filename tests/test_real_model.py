@@ -45,3 +45,12 @@ def test_onnx_int8_stays_close(data, tmp_path, method):
         steps.append(torch.nn.functional.kl_div(found, torch.cat(output.scores).softmax(-1), reduction="none").sum(-1))
     print(f"{method}: mean KL divergence {torch.cat(steps).mean():.4f}")
     assert torch.cat(steps).mean() <= 0.01
+
+
+def test_cards_show_figures_only_for_the_measured_settings(tmp_path):
+    def card(name, **options):
+        return (tokeneng.export("smolvlm-256m", "seeme", tmp_path / name, **options) / "README.md").read_text()
+
+    measured, other = card("default"), card("other", settings={"layer": 20})
+    assert measured.count("| this checkpoint") == 2 and "unmeasured" not in measured
+    assert "| this checkpoint" not in other and "tokeneng tune" in other
