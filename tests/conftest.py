@@ -9,6 +9,7 @@ os.environ["OMP_NUM_THREADS"] = os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 
 import pytest
 import tiny
+import without_torchvision  # noqa: F401
 from fake_hub import FakeHub
 from support import Case
 

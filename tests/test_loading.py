@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ import tokeneng
 from tokeneng.modeling.photos import open_photo
 
 WITHOUT_TOKENENG = """
-import json, transformers as t
+import json, transformers as t, without_torchvision
 folder, image, saved = sys.argv[1:]
 chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "what?"}]}]
 for auto in (t.AutoConfig, t.AutoModel, t.AutoModelForImageTextToText, t.AutoModelForMultimodalLM, None):
@@ -42,7 +43,13 @@ print("\\n" + json.dumps([tokens[0, -6:].tolist(), piped[0]["generated_token_ids
 def test_auto_classes_and_pipeline_without_tokeneng(make_case, pair, photo_file, tmp_path):
     folder, modules = make_case(*pair).folder, str(tmp_path / "modules")
     printed = python(
-        WITHOUT_TOKENENG, folder, photo_file, tmp_path / "saved", blocked=["tokeneng"], HF_MODULES_CACHE=modules
+        WITHOUT_TOKENENG,
+        folder,
+        photo_file,
+        tmp_path / "saved",
+        blocked=["tokeneng"],
+        cwd=Path(__file__).parent,
+        HF_MODULES_CACHE=modules,
     )
     answer = tokeneng.run(folder, photo_file, "what?", max_new_tokens=6, dtype="float32", compare=True)
     assert json.loads(printed.splitlines()[-1]) == [answer.token_ids] * 2 != [answer.base.token_ids] * 2

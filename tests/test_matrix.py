@@ -291,14 +291,17 @@ def test_many_questions(case):
 
 
 def test_no_warnings(case, caplog, monkeypatch):
-    logging.Logger.warning_once.cache_clear()
-    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-    inputs = case.encode(ONE)
-    with warnings.catch_warnings(), caplog.at_level(logging.WARNING, "transformers"):
-        warnings.simplefilter("error")
+    def logged(call):
+        logging.Logger.warning_once.cache_clear()
         caplog.clear()
-        load(case.folder).generate(**inputs, max_new_tokens=3)
-    assert not caplog.text
+        with warnings.catch_warnings(action="error"), caplog.at_level(logging.WARNING, "transformers"):
+            call()
+        return set(caplog.messages)
+
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    inputs, stock_config = case.encode(ONE), type(case.model).__base__.config_class
+    # In transformers 5.17.0 the stock Idefics3 config warns of its own defaults.
+    assert logged(lambda: load(case.folder).generate(**inputs, max_new_tokens=3)) <= logged(stock_config)
 
 
 def step_on_a_disabled_cache(case, inputs):

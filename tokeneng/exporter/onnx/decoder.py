@@ -10,6 +10,8 @@ from .graph import FLOAT, INT32, INT64, Graph
 from .ops import attention_op
 from .weights import Weights
 
+FUSED_ATTENTION = "com.microsoft::GroupQueryAttention"
+
 
 @dataclass
 class Span:
@@ -58,45 +60,52 @@ class Decoder:
         shape, total = g("Concat", g("Shape", positions), [-1], axis=0), g("ReduceMax", lengths, keepdims=0)
         return Span(shape, self.rotary(g, positions), g.cast(g("Sub", lengths, 1), INT32), g.cast(total, INT32))
 
-    def attend(self, index: int, queries: str, keys: str, values: str, span: Span) -> tuple[str, str, str]:
-        """The attention's output, and the layer's cache, which is updated in place."""
+    def cache(self, index: int) -> tuple[list[str], list[str]]:
+        """A layer's past and present keys and values, which the runner binds to the same memory."""
         g, slots = self.graph, "slots" if index < self.method.cut else "pruned_slots"
         shape, parts = ["batch", self.shared_heads, slots, self.head_width], ("key", "value")
-        past = [g.input(f"past_key_values.{index}.{part}", self.weights.kind, shape) for part in parts]
-        names = [f"attention.{index}", *(f"present.{index}.{part}" for part in parts)]
-        for name in names[1:]:
+        present = [f"present.{index}.{part}" for part in parts]
+        for name in present:
             g.output(name, name, self.weights.kind, shape)
-        options = {"num_heads": self.heads, "kv_num_heads": self.shared_heads, "outputs": names}
-        return g(
-            "com.microsoft::GroupQueryAttention", queries, keys, values, *past, span.last_slots, span.total, **options
-        )
+        return [g.input(f"past_key_values.{index}.{part}", self.weights.kind, shape) for part in parts], present
+
+    def attend(self, index: int, queries: str, keys: str, values: str, span: Span) -> str:
+        past, present = self.cache(index)
+        options = {
+            "num_heads": self.heads,
+            "kv_num_heads": self.shared_heads,
+            "outputs": [f"attention.{index}", *present],
+        }
+        return self.graph(FUSED_ATTENTION, queries, keys, values, *past, span.last_slots, span.total, **options)[0]
 
     def steering(self, span: Span) -> Any:
-        """A function that recomputes the last row of a layer's attention with the method's op."""
-        g, function = (
-            self.graph,
-            attention_op(self.method, self.heads, self.shared_heads, self.head_width, self.model.dtype),
-        )
+        """`attend` for a steered layer. The method's op gives the last row, and only a prompt has others."""
+        g, heads = self.graph, {"num_heads": self.heads, "kv_num_heads": self.shared_heads}
+        function = attention_op(self.method, self.heads, self.shared_heads, self.head_width, self.model.dtype)
         gains, generated = g.input("gains", FLOAT, ["batch", "slots"]), g.input("generated", TensorProto.BOOL, [])
         if not self.method.steers_prompt:
             gains = g("Mul", gains, g.cast(generated, FLOAT))
         slots = g("Range", 0, g("Squeeze", g("Shape", gains, start=1)), 1)
         mask = g("LessOrEqual", slots, g("Reshape", g.cast(span.last_slots, INT64), [-1, 1, 1, 1]))
+        own_last = g("Sub", span.last_slots, g.cast("past_lengths", INT32))
+        own_total = g.cast(g("Squeeze", g("Shape", "position_ids", start=1)), INT32)
 
-        def steer(queries: str, output: str, keys: str, values: str) -> str:
-            last = g.call(function, g("Slice", queries, [-1], [2**62], [1]), keys, values, mask, gains)
+        def attend(index: int, queries: str, keys: str, values: str, _: Span) -> str:
+            past, present = self.cache(index)
+            output, *new = g(FUSED_ATTENTION, queries, keys, values, "", "", own_last, own_total, outputs=3, **heads)
+            for old, added, name in zip(past, new, present, strict=True):
+                g("TensorScatter", old, added, "past_lengths", outputs=[name])
+            last = g.call(function, g("Slice", queries, [-1], [2**62], [1]), *present, mask, gains)
             return g("Concat", g("Slice", output, [0], [-1], [1]), last, axis=1)
 
-        return steer
+        return attend
 
     def layer(self, index: int, hidden: str, span: Span, steer: Any) -> tuple[str, str, str]:
         """A layer's output, queries and keys."""
         g, linears, name = self.graph, self.weights.linears, f"layers.{index}"
         normed = self.norm(g, hidden, f"{name}.input_layernorm")
         queries, keys, values = self.project(g, normed, index, "qkv", span.shape, span.rotary)
-        output, *cache = self.attend(index, queries, keys, values, span)
-        if index in self.method.steered:
-            output = steer(queries, output, *cache)
+        output = (steer if index in self.method.steered else self.attend)(index, queries, keys, values, span)
         rows = g("Reshape", output, [-1, self.heads * self.head_width])
         hidden = g("Add", hidden, *linears(g, rows, f"{name}.self_attn.o_proj"))
         normed = self.norm(g, hidden, f"{name}.post_attention_layernorm")

@@ -10,7 +10,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 DOMAIN = "ai.tokeneng"
-OPSET = 23
+OPSET = 24
 OPSETS = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1), helper.make_opsetid(DOMAIN, 1)]
 FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 Shape = Sequence[int | str | None]
@@ -62,6 +62,6 @@ class Graph:
         self.proto.initializer.extend(self.initializers.values())
         functions = list(self.functions.values())
         model = helper.make_model(
-            self.proto, opset_imports=OPSETS, functions=functions, ir_version=11, producer_name="tokeneng"
+            self.proto, opset_imports=OPSETS, functions=functions, ir_version=12, producer_name="tokeneng"
         )
         (folder / f"{self.proto.name}.onnx").write_bytes(model.SerializeToString())
