@@ -16,7 +16,7 @@ from ..files import read_json
 from ..loading import load, pick_device, pick_dtype
 from ..modeling.chat import encode_chat
 from ..modeling.photos import open_photo
-from ..modeling.questions import pad_after_prefix, question_rows
+from ..modeling.questions import pad_rows, question_rows
 from .benchmarks.base import Answered, Item
 from .processes import Processes
 from .store import AnswerStore, base_identity, digest, file_digest
@@ -39,14 +39,6 @@ def batches(prompts: Mapping[str, list[str]], size: int) -> Iterator[list[tuple[
     groups = [[(image, prompt) for prompt in own] for image, own in prompts.items() if len(own) > 1]
     for group in (*groups, lone):
         yield from (group[start : start + size] for start in range(0, len(group), size))
-
-
-def pad_left(rows: Sequence[list[int]], pad_token: int) -> dict[str, Any]:
-    gaps = [max(map(len, rows)) - len(row) for row in rows]
-    return {
-        "input_ids": torch.tensor([[pad_token] * gap + row for row, gap in zip(rows, gaps, strict=True)]),
-        "attention_mask": torch.tensor([[0] * gap + [1] * len(row) for row, gap in zip(rows, gaps, strict=True)]),
-    }
 
 
 class Answerer:
@@ -106,7 +98,7 @@ class Answerer:
         _, model, processor = self.loaded
         own = [readings[image] for image, _ in batch]
         rows = [question_rows(processor, r.ids, 1, [r.prompt, p])[1] for r, (_, p) in zip(own, batch, strict=True)]
-        padded = (pad_after_prefix if len(readings) == 1 else pad_left)(rows, processor.tokenizer.pad_token_id or 0)
+        padded = pad_rows(rows, processor.tokenizer.pad_token_id or 0, after_prefix=len(readings) == 1)
         inputs = {name: value.to(model.device) for name, value in padded.items()}
         options = {"max_new_tokens": tokens, "do_sample": False, "num_beams": 1}
         output = model.generate(**inputs, pictures=[reading.pictures for reading in own], **options)

@@ -20,9 +20,9 @@ def question_rows(processor: Any, first: list[int], images: int, prompts: Sequen
     return [first[: len(first) - len(rows[0]) + common] + row[common:] for row in rows]
 
 
-def pad_after_prefix(rows: Sequence[list[int]], pad_token: int) -> dict[str, Any]:
-    """Pad between the rows' common start and their own ends, so that the start lines up and is computed once."""
-    common = min(len(os.path.commonprefix(rows)), min(map(len, rows)) - 1)
+def pad_rows(rows: Sequence[list[int]], pad_token: int, after_prefix: bool) -> dict[str, Any]:
+    """Pad on the left, or after the rows' common start, so that the start lines up and is computed once."""
+    common = min(len(os.path.commonprefix(rows)), min(map(len, rows)) - 1) if after_prefix else 0
     gaps = [max(map(len, rows)) - len(row) for row in rows]
     ids = [row[:common] + [pad_token] * gap + row[common:] for row, gap in zip(rows, gaps, strict=True)]
     mask = [[1] * common + [0] * gap + [1] * (len(row) - common) for row, gap in zip(rows, gaps, strict=True)]
@@ -36,4 +36,4 @@ def encode_questions(processor: Any, images: Any, prompts: Sequence[str]) -> dic
     images = [] if images is None else images if isinstance(images, list | tuple) else [images]
     inputs = encode_chat(processor, images, prompts[0])
     rows = question_rows(processor, inputs["input_ids"][0].tolist(), len(images), prompts)
-    return {**inputs, **pad_after_prefix(rows, processor.tokenizer.pad_token_id or 0)}
+    return {**inputs, **pad_rows(rows, processor.tokenizer.pad_token_id or 0, after_prefix=True)}
