@@ -15,14 +15,17 @@ SHAPES = {"usual": (20, 1), "short": (2, 1), "long": (5700, 1), "batch": (20, 8)
 SHAPES |= {"long-batch": (5700, 8)}
 
 
-def load_stock(name, work, device="cpu", dtype=torch.bfloat16):
-    source = models.source(name, work)
-    processor = AutoProcessor.from_pretrained(source, padding_side="left")
+def load_processor(name, work):
+    processor = AutoProcessor.from_pretrained(models.source(name, work), padding_side="left")
     if name in models.REAL:
         processor.image_processor.size = {"longest_edge": 1024}  # Five tiles.
-    stock = AutoModelForImageTextToText.from_pretrained(source, dtype=dtype).to(device)
+    return processor
+
+
+def load_stock(name, work, device="cpu", dtype=torch.bfloat16):
+    stock = AutoModelForImageTextToText.from_pretrained(models.source(name, work), dtype=dtype).to(device)
     stock.generate(torch.tensor([[5]], device=device), max_new_tokens=2)  # Brings the weights into memory.
-    return stock, processor
+    return stock, load_processor(name, work)
 
 
 def batch_inputs(processor, length, batch, device):

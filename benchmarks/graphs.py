@@ -9,7 +9,7 @@ from tokeneng.answering import open_runner
 
 from . import models
 from .exporting import measure
-from .generation import batch_inputs, load_stock
+from .generation import batch_inputs, load_processor, load_stock
 from .timing import medians, now, photo, print_table, time_generate
 
 
@@ -42,27 +42,33 @@ def large_costs(name, work, folder):
     print_table(f"{name}: ONNX commands", ["", "Seconds", "Peak memory (MB)"], rows)
 
 
+def stock_timer(name, work, device, dtype, inputs, tokens):
+    return partial(time_generate, load_stock(name, work, device, dtype)[0], inputs, tokens)
+
+
+def runner_timer(name, work, device, method, changes, variant, inputs, tokens):
+    if name.endswith("7b") and method == "paint" and device == "cpu":
+        large_costs(name, work, folder := work / f"{name}-paint-onnx-int8")
+    else:
+        folder = models.export(name, method, work, changes, format="onnx", **variant)
+    return partial(time_runner, open_runner(folder, device, torch.get_num_threads()), inputs, tokens)
+
+
 def benchmark(name, work, methods, device, rounds, tokens):
-    large, figures = name.endswith("7b"), {}
+    large, inputs = name.endswith("7b"), batch_inputs(load_processor(name, work), 20, 1, device)
+    dtypes = [torch.bfloat16] + [torch.float32] * (not large)
+    makers = {f"stock, {dtype}": partial(stock_timer, name, work, device, dtype) for dtype in dtypes}
     variants = (
         [{"dtype": "float16"}] if device != "cpu" else [{"quantize": "int8"}] + [{"dtype": "float32"}] * (not large)
     )
-    for dtype in [torch.bfloat16] + [torch.float32] * (not large):  # One at a time, since two 7B models do not fit.
-        stock, processor = load_stock(name, work, device, dtype)
-        inputs = batch_inputs(processor, 20, 1, device)
-        figures |= medians({f"stock, {dtype}": partial(time_generate, stock, inputs, tokens)}, rounds)
-        del stock
-    first, later = (min(times[index] for times in figures.values()) for index in (0, 1))
     runs = [(method, {}) for method in methods] + ([] if large or "paint" not in methods else [("paint", {"gamma": 1})])
     for (method, changes), variant in product(runs, variants):
-        if large and method == "paint" and device == "cpu":
-            large_costs(name, work, folder := work / f"{name}-paint-onnx-int8")
-        else:
-            folder = models.export(name, method, work, changes, format="onnx", **variant)
         label = ", ".join([f"{method} without guidance" if changes else method, *variant.values()])
-        runner = open_runner(folder, device, torch.get_num_threads())
-        figures |= medians({label: partial(time_runner, runner, inputs, tokens)}, rounds)
-        del runner
+        makers[label] = partial(runner_timer, name, work, device, method, changes, variant)
+    figures = {}
+    for labels in [[label] for label in makers] if large else [makers]:  # Two 7B models do not fit, to take turns.
+        figures |= medians({label: makers[label](inputs, tokens) for label in labels}, rounds)
+    first, later = (min(figures[f"stock, {dtype}"][index] for dtype in dtypes) for index in (0, 1))
     rows = [
         [k, f"{a:.2f}", f"{first / a:.2f}x", f"{b * 1e3:.1f}", f"{later / b:.2f}x"] for k, (a, b, *_) in figures.items()
     ]

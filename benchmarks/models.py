@@ -92,7 +92,7 @@ def export(name, method, work, changes=(), **options):
     """An export with the paper's settings. The quarter-width model takes the 7B's."""
     settings = {"layer": 14} if method == "seeme" and name == "llava-quarter" else {}
     settings |= {"stop_on_repeat": True} if method in ("paint", "pai") else {}
-    folder = work / "-".join([name, method, *filter(None, options.values())])
+    folder = work / "-".join([name, method, *changes, *filter(None, options.values())])
     options |= {"settings": settings | dict(changes), "preset": "paper", "link": name in RANDOM, "force": True}
     return tokeneng.export(source(name, work), method, folder, **options)
 

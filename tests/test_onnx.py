@@ -4,6 +4,7 @@ import functools
 import json
 import shutil
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import onnx
@@ -15,7 +16,7 @@ from support import ROWS, Case, assert_close, assert_refused, cli, follow, pytho
 
 import tokeneng
 from tokeneng.answering import open_runner
-from tokeneng.modeling.runner.runner import choose_token
+from tokeneng.modeling.runner.runner import CACHE_ROOM, choose_token
 
 PAIRS = [("llava", "paint"), ("llava", "seeme"), ("llava-siglip-qwen2", "pai"), ("idefics3", "paint")]
 PAIRS += [("idefics3", "seeme"), ("llava_next", "paint"), ("llava_next", "seeme"), ("llava-mistral-window", "pai")]
@@ -63,6 +64,17 @@ def test_float32(exported, family, method, tmp_path_factory):
 )
 def test_edge_settings(exported, method, settings):
     assert_same_as_torch(exported("llava", method, tuple(settings.items())))
+
+
+@pytest.mark.parametrize(("family", "method"), PAIRS[:2])
+def test_the_cache_grows_with_the_answer(exported, family, method):
+    """Memory for a billion tokens is not to be had, and so must not be asked for."""
+    case, count = exported(family, method), 2 * CACHE_ROOM + 3
+    guard = {"stop_on_repeat": False} if method == "paint" else {}
+    output, inputs = case.generate(max_new_tokens=count, **guard), case.encode(ROWS[0])
+    arrays = {name: value.numpy() for name, value in inputs.items()}
+    steps = open_runner(case.folder).scores(arrays, output.sequences[0, -count:].tolist(), 10**9)
+    assert_close(torch.from_numpy(np.stack(list(islice(steps, count)))), scores(output), 1e-3)
 
 
 def test_official_scores(tmp_path):

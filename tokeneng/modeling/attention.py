@@ -53,6 +53,8 @@ def visible(slots: Tensor, positions: Tensor, window: int | None) -> Tensor:
 def grouped_product(heads: Tensor, shared: Tensor) -> Tensor:
     """`heads @ shared`, where groups of heads share one matrix, without copying it for each."""
     batch, count, rows, width = heads.shape
+    if count == shared.shape[1]:
+        return heads @ shared
     return (heads.reshape(batch, shared.shape[1], -1, width) @ shared).reshape(batch, count, rows, -1)
 
 
@@ -61,7 +63,7 @@ def attention_scores(queries: Tensor, keys: Tensor) -> Tensor:
 
 
 def masked_softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
-    return (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(dim=-1)
+    return (scores if mask is None else scores + torch.where(mask, 0.0, -torch.inf)).softmax(dim=-1)
 
 
 def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:

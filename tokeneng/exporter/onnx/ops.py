@@ -28,7 +28,7 @@ def attention_op(method: Method, heads: int, shared_heads: int, width: int, dtyp
     """`Attention.steer`, for the last query."""
 
     def attend(query: Any, keys: Any, values: Any, mask: Any, gains: Any) -> Any:
-        query = query.reshape(-1, heads, 1, width)
+        query = query.reshape(-1, shared_heads, heads // shared_heads, width)  # Heads that share keys become rows.
         output = method.attention_class.steer(None, query, keys, values, mask, gains, method.settings)
         return output.reshape(-1, 1, heads * width)
 

@@ -62,23 +62,21 @@ def restructure(decoder: Decoder, hidden: str, queries: str, keys: str) -> tuple
     images, quotas = main.input("token_images", INT64, ["length"]), main.input("quotas", INT64, ["images"])
     g, unchanged = Graph("with_images", main), Graph("without_images", main)
     kept, question = g.call(select_op(decoder), g.cast(queries, FLOAT), g.cast(keys, FLOAT), images, quotas)
-    rows, columns = g("Gather", hidden, kept), kept
+    rows, columns = g("Gather", hidden, kept, axis=1), kept
     if decoder.method.settings.select:
         pool, origins = main.input("pool", FLOAT, ["pooled", width]), main.input("pool_origins", INT64, ["pooled"])
-        layout, columns = g("Concat", g.cast(pool, kind), rows, axis=0), g("Concat", origins, kept, axis=0)
+        layout = g("Concat", g("Unsqueeze", g.cast(pool, kind), [0]), rows, axis=1)
+        columns = g("Concat", origins, kept, axis=0)
         projected = []
         for part, states, own in (("q", rows, kept), ("k", layout, columns)):
             normed = decoder.norm(g, states, f"layers.{cut}.input_layernorm")
-            positions = g("Gather", "position_ids", own, axis=1)
-            shape = g("Concat", g("Shape", positions), [-1], axis=0)
-            projected.append(
-                g.cast(decoder.project(g, normed, cut, part, shape, decoder.rotary(g, positions))[0], FLOAT)
-            )
+            rotary = decoder.rotary(g, g("Gather", "position_ids", own, axis=1))
+            projected.append(g.cast(decoder.project(g, normed, cut, part, rotary)[0], FLOAT))
         order = g.call(refine_op(decoder), *projected, images, quotas, kept, question, origins)
-        rows, columns = g("Gather", layout, order), g("Gather", columns, order)
+        rows, columns = g("Gather", layout, order, axis=1), g("Gather", columns, order)
     results = ((g, rows, g("Gather", "position_ids", columns, axis=1)), (unchanged, hidden, "position_ids"))
     for branch, states, positions in results:
-        branch.output(f"{branch.proto.name}.hidden", states, kind, [None, width])
+        branch.output(f"{branch.proto.name}.hidden", states, kind, [None, None, width])
         branch.output(f"{branch.proto.name}.positions", positions, INT64, [None, None])
     has_images = main("Greater", main("Size", quotas), 0)
     return main("If", has_images, outputs=2, then_branch=g.proto, else_branch=unchanged.proto)

@@ -91,7 +91,7 @@ class Weights:
             product = graph("com.microsoft::MatMulNBits", rows, *self.quantized(graph, keys), **options)
             products = graph("Split", product, heights, axis=-1, outputs=len(keys)) if keys[1:] else [product]
         else:
-            products = [graph("Gemm", rows, self.get(graph, key), transB=1) for key in keys]
+            products = [graph("com.microsoft::FusedMatMul", rows, self.get(graph, key), transB=1) for key in keys]
         return [
             graph("Add", product, self.get(graph, f"{module}.bias")) if f"{module}.bias" in self.places else product
             for module, product in zip(modules, products, strict=True)

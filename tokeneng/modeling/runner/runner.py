@@ -14,6 +14,8 @@ from ..layout import deal_images
 from ..photos import open_photo
 from .sessions import BoundDecoder, check_files, open_session
 
+CACHE_ROOM = 128  # The cache grows by this many slots at a time, because the method's attention reads unused ones too.
+
 
 def run_graph(session: Any, feeds: Mapping[str, Any]) -> dict[str, Any]:
     return dict(zip((item.name for item in session.get_outputs()), session.run(None, feeds), strict=True))
@@ -49,13 +51,15 @@ class BaseRunner:
         self.config = json.loads(text, object_hook=lambda values: SimpleNamespace(**values)).model
         check_files(folder, self.facts)
         self.dtype = np.float16 if self.facts["precision"] == "float16" else np.float32
-        self.graphs = {"embed_tokens": open_session(folder / "embed_tokens.onnx", device, threads)}
+        self.graphs = {"embed_tokens": open_session(folder / "embed_tokens.onnx", device, 1)}
         if device != "cpu" and self.dtype != np.float16:
             raise ValueError("On CUDA, attention needs float16 graphs. Export again with --dtype float16.")
         for name in ("vision_encoder", "decoder"):
             self.graphs[name] = open_session(folder / f"{name}.onnx", device, threads)
-        for name in ("prepare_image", *["guidance"] * self.facts["guided"]):  # Their inputs are on the host already.
-            self.graphs[name] = open_session(folder / f"{name}.onnx", "cpu", threads)
+        # These have their inputs on the host already. Guidance, like embedding, is over before a second thread wakes.
+        self.graphs["prepare_image"] = open_session(folder / "prepare_image.onnx", "cpu", threads)
+        if self.facts["guided"]:
+            self.graphs["guidance"] = open_session(folder / "guidance.onnx", "cpu", 1)
         self.processor = load_processor(folder)
         self.packed_vocabulary = json.loads((folder / "config.json").read_bytes()).get("vocabulary")
         path = folder / "generation_config.json"
@@ -112,16 +116,17 @@ class BaseRunner:
         if pictures and self.facts["guided"]:
             prompts.append((ids[ids != self.config.image_token_id], []))
         added = sum(min(len(p["pool"]), self.facts["mitigation"]["select"]) for p in pictures if "pool" in p)
-        slots = {"slots": len(ids) + limit, "pruned_slots": len(ids) + added + limit}
+        room = min(limit, CACHE_ROOM)
+        slots = {"slots": len(ids) + room, "pruned_slots": len(ids) + added + room}
         decoder = BoundDecoder(self.graphs["decoder"], len(prompts), slots, self.dtype, self.device)
-        gains, rows = (
-            np.zeros((len(prompts), slots["slots"]), np.float32),
-            [slice(i, i + 1) for i in range(len(prompts))],
-        )
+        gains = np.zeros((len(prompts), slots["slots"]), np.float32)
         logits = np.concatenate(
-            [decoder(r, self.prompt_feeds(*p, gains[r])) for r, p in zip(rows, prompts, strict=True)]
+            [decoder(slice(i, i + 1), self.prompt_feeds(*one, gains[i : i + 1])) for i, one in enumerate(prompts)]
         )
         for step in range(limit):
+            if step and step % room == 0:
+                decoder.grow(room)
+                gains = np.pad(gains, [(0, 0), (0, room)])
             if step:
                 feeds = self.text_feeds([[answer[step - 1]]] * len(prompts), decoder.lengths["lengths"][:, None])
                 logits = decoder(slice(0, len(prompts)), feeds | {"gains": gains, "generated": np.array(True)})

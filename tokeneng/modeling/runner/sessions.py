@@ -49,28 +49,36 @@ class BoundDecoder:
     """One answer's cache, which the decoder updates in place. Its rows are filled one by one, and step together."""
 
     def __init__(self, session: Any, rows: int, slots: dict[str, int], dtype: Any, device: str) -> None:
-        from onnxruntime import OrtValue
-
         kind, _, index = device.partition(":")
         self.session, self.dtype, self.place = session, dtype, (kind, int(index or 0))
-        self.inputs = {item.name for item in session.get_inputs()}
+        shapes = {item.name: item.shape for item in session.get_inputs()}
+        self.inputs, self.vocabulary = (
+            set(shapes),
+            next(o.shape[1] for o in session.get_outputs() if o.name == "logits"),
+        )
         # Zeros, because the method's attention reads unused slots too, and 0 x NaN is NaN.
         self.buffers = {
-            item.name: OrtValue.ortvalue_from_numpy(
-                np.zeros((rows, item.shape[1], slots[item.shape[2]], item.shape[3]), dtype), *self.place
-            )
-            for item in session.get_inputs()
-            if item.name.startswith("past_key_values")
+            name: self.on_device(np.zeros((rows, shape[1], slots[shape[2]], shape[3]), dtype))
+            for name, shape in shapes.items()
+            if name.startswith("past_key_values")
         }
         self.lengths = {
             name: np.zeros(rows, np.int64) for name in ("lengths", "pruned_lengths") if f"past_{name}" in self.inputs
         }
         self.rows = slice(0)
 
+    def on_device(self, array: Any) -> Any:
+        from onnxruntime import OrtValue
+
+        return OrtValue.ortvalue_from_numpy(array, *self.place)
+
+    def grow(self, slots: int) -> None:
+        for name, buffer in self.buffers.items():
+            self.buffers[name] = self.on_device(np.pad(buffer.numpy(), [(0, 0), (0, 0), (0, slots), (0, 0)]))
+        self.select(self.rows)
+
     def select(self, rows: slice) -> None:
         self.rows, self.binding = rows, self.session.io_binding()
-        for name in ("logits", *self.lengths):
-            self.binding.bind_output(name)
         for name, buffer in self.buffers.items():
             shape = buffer.shape()[1:]
             start = buffer.data_ptr() + rows.start * int(np.prod(shape)) * np.dtype(self.dtype).itemsize
@@ -82,11 +90,12 @@ class BoundDecoder:
         """The last position's logits. Feeds that this graph has no use for are left out."""
         if rows != self.rows:
             self.select(rows)
-        feeds = feeds | {f"past_{name}": lengths[rows] for name, lengths in self.lengths.items()}
+        lengths = {name: values[rows] for name, values in self.lengths.items()}
+        feeds = feeds | {f"past_{name}": values.copy() for name, values in lengths.items()}
         for name in self.inputs & feeds.keys():
             self.binding.bind_cpu_input(name, feeds[name])
+        logits = np.empty((rows.stop - rows.start, self.vocabulary), np.float32)
+        for name, array in (lengths | {"logits": logits}).items():
+            self.binding.bind_output(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
         self.session.run_with_iobinding(self.binding)
-        logits, *lengths = (value.numpy().copy() for value in self.binding.get_outputs()[: 1 + len(self.lengths)])
-        for name, values in zip(self.lengths, lengths, strict=True):
-            self.lengths[name][rows] = values
         return logits
