@@ -1,6 +1,7 @@
 """The loop over a CLIP or SigLIP tower. It stays on fused attention, and computes saliency on the side."""
 
 from collections.abc import Collection
+from functools import reduce
 from typing import Any
 
 import torch
@@ -11,7 +12,8 @@ def patch_saliency(queries: Tensor, keys: Tensor) -> Tensor:
     """The attention that each key gets, averaged over heads and queries. Both are (crops, heads, length, width)."""
     scaled = queries.float() * queries.shape[-1] ** -0.5
     heads = zip(scaled.unbind(1), keys.float().unbind(1), strict=True)  # One at a time, to bound the memory.
-    return torch.stack([(q @ k.transpose(1, 2)).softmax(dim=-1).mean(dim=1) for q, k in heads]).mean(dim=0)
+    total = reduce(torch.add, ((q @ k.transpose(1, 2)).softmax(dim=-1) for q, k in heads))
+    return total.mean(dim=1) / queries.shape[1]  # One mean for all heads, since onnxruntime is slow along this axis.
 
 
 def run_tower(
