@@ -10,7 +10,7 @@ from PIL import Image
 
 from .locating import locate
 from .modeling.chat import check_decoding, encode_chat
-from .modeling.guard import is_looping, unpack_vocabulary
+from .modeling.guard import stop_reason, unpack_vocabulary
 from .modeling.photos import open_photo
 from .modeling.settings import unknown
 
@@ -57,8 +57,8 @@ def torch_answers(
         if how.seed is not None:
             torch.manual_seed(how.seed)
         tokens = model.generate(input_ids, stop_on_repeat=guard, **options)[0, input_ids.shape[1] :].tolist()
-        looping = guard and photos and is_looping(tokens, unpack_vocabulary(model.config.vocabulary))
-        reason = "loop_guard" if looping else "end" if tokens[-1] in end_tokens(model) else "max_new_tokens"
+        vocabulary = unpack_vocabulary(model.config.vocabulary) if guard and photos else {}
+        reason = stop_reason(tokens, vocabulary, end_tokens(model)) or "max_new_tokens"
         return Answer(processor.decode(tokens, skip_special_tokens=True).strip(), tokens, reason)
 
     result = answer(how.stop_on_repeat and model.config.mitigation.get("stop_on_repeat", False))

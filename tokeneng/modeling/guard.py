@@ -42,3 +42,8 @@ def is_looping(answer: Sequence[int], vocabulary: dict[int, str]) -> bool:
     if not any(mark in vocabulary.get(token, "") for token in answer[-2:] for mark in ".!?"):
         return False
     return find_repeat("".join(vocabulary.get(token, "") for token in answer)) is not None
+
+
+def stop_reason(answer: Sequence[int], vocabulary: dict[int, str], end_tokens: Sequence[int]) -> str | None:
+    """Why an answer's newest token ends it, if it does. An empty `vocabulary` turns the guard off."""
+    return "loop_guard" if is_looping(answer, vocabulary) else "end" if answer[-1] in end_tokens else None

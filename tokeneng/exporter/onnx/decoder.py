@@ -30,7 +30,7 @@ class Steering:
     function: FunctionProto
     mask: str
     gains: str
-    generated: str
+    has_past: str
 
 
 class Decoder:
@@ -95,12 +95,14 @@ class Decoder:
         g = self.graph
         function = attention_op(self.method, self.heads, self.shared_heads, self.head_width, self.model.dtype)
         gains, generated = g.input("gains", FLOAT, ["batch", "slots"]), g.input("generated", TensorProto.BOOL, [])
+        if not self.method.steers_prompt:
+            gains = g("Mul", gains, g.cast(generated, FLOAT))
         slots = g("Range", 0, g("Squeeze", g("Shape", gains, start=1)), 1)
         mask = g("LessOrEqual", slots, g("Reshape", g.cast(span.last_slots, INT64), [-1, 1, 1, 1]))
-        return Steering(function, mask, gains, generated)
+        return Steering(function, mask, gains, g("Greater", g("ReduceMax", "past_lengths"), 0))
 
     def steered_attention(self, index: int, states: list[str], span: Span, steering: Steering) -> str:
-        """The method's op attends for a generated token, and the fused op for a prompt, whose cache is empty."""
+        """The method's op gives the last row. Only a prompt has others, which the fused op gives without the cache."""
         g, (past, present), (queries, *new) = self.graph, self.cache(index), states
         for old, added, name in zip(past, new, present, strict=True):
             by_head = g("Transpose", g("Reshape", added, [0, 0, -1, self.head_width]), perm=[0, 2, 1, 3])
@@ -108,12 +110,11 @@ class Decoder:
         token, prompt = Graph(f"token.{index}", g), Graph(f"prompt.{index}", g)
         context = (*present, steering.mask, steering.gains)
         rows = self.fused_attention(prompt, states, span, ["", ""], [f"unused.{name}" for name in present])
-        if self.method.steers_prompt:
-            last = prompt.call(steering.function, prompt("Slice", queries, [-1], [2**62], [1]), *context)
-            rows = prompt("Concat", prompt("Slice", rows, [0], [-1], [1]), last, axis=1)
+        last = prompt.call(steering.function, prompt("Slice", queries, [-1], [2**62], [1]), *context)
+        rows = prompt("Concat", prompt("Slice", rows, [0], [-1], [1]), last, axis=1)
         for branch, output in ((token, token.call(steering.function, queries, *context)), (prompt, rows)):
             branch.output(output, output, self.weights.kind, [None, None, self.heads * self.head_width])
-        return g("If", steering.generated, then_branch=token.proto, else_branch=prompt.proto)
+        return g("If", steering.has_past, then_branch=token.proto, else_branch=prompt.proto)
 
     def finish_layer(self, index: int, hidden: str, attended: str) -> tuple[str, str]:
         """A layer's output, and that output under the norm that comes next."""

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..chat import check_decoding, encode_chat
-from ..guard import is_looping, unpack_vocabulary
+from ..guard import stop_reason, unpack_vocabulary
 from ..layout import deal_images
 from ..photos import open_photo
 from .sessions import BoundDecoder, check_files, open_session
@@ -145,17 +145,13 @@ class BaseRunner:
         """Each new token. With the last comes why the answer ends: "end", "loop_guard" or "max_new_tokens"."""
         check_decoding(max_new_tokens, temperature, top_p)
         guarded = images and stop_on_repeat and self.facts["mitigation"].get("stop_on_repeat")
-        vocabulary, generator = (
-            unpack_vocabulary(self.packed_vocabulary) if guarded else {},
-            np.random.default_rng(seed),
-        )
+        vocabulary = unpack_vocabulary(self.packed_vocabulary) if guarded else {}
+        generator = np.random.default_rng(seed)
         answer: list[int] = []
         for scores in self.scores(self.encode(images, prompt), answer, max_new_tokens):
             answer.append(choose_token(scores, temperature, top_p, generator))
-            ends = {"loop_guard": is_looping(answer, vocabulary), "end": answer[-1] in self.end_tokens}
-            reason = next(
-                (name for name, hit in (ends | {"max_new_tokens": len(answer) == max_new_tokens}).items() if hit), None
-            )
+            at_limit = "max_new_tokens" if len(answer) == max_new_tokens else None
+            reason = stop_reason(answer, vocabulary, self.end_tokens) or at_limit
             yield answer[-1], reason
             if reason:
                 return
