@@ -66,7 +66,7 @@ def benchmark(name, work, methods, device, rounds, tokens):
         label = ", ".join([f"{method} without guidance" if changes else method, *variant.values()])
         makers[label] = partial(runner_timer, name, work, device, method, changes, variant)
     figures = {}
-    for labels in [[label] for label in makers] if large else [makers]:  # Two 7B models do not fit, to take turns.
+    for labels in [[label] for label in makers] if large else [makers]:  # Two 7B models do not fit in memory.
         figures |= medians({label: makers[label](inputs, tokens) for label in labels}, rounds)
     first, later = (min(figures[f"stock, {dtype}"][index] for dtype in dtypes) for index in (0, 1))
     rows = [
