@@ -52,10 +52,8 @@ class BoundDecoder:
         kind, _, index = device.partition(":")
         self.session, self.dtype, self.place = session, dtype, (kind, int(index or 0))
         shapes = {item.name: item.shape for item in session.get_inputs()}
-        self.inputs, self.vocabulary = (
-            set(shapes),
-            next(o.shape[1] for o in session.get_outputs() if o.name == "logits"),
-        )
+        self.inputs = set(shapes)
+        self.vocabulary = next(item.shape[1] for item in session.get_outputs() if item.name == "logits")
         # Zeros, because the method's attention reads unused slots too, and 0 x NaN is NaN.
         self.buffers = {
             name: self.on_device(np.zeros((rows, shape[1], slots[shape[2]], shape[3]), dtype))
