@@ -35,7 +35,8 @@ def benchmark(name, work, device):
             (truth := Path(scratch, "questions.json")).write_text(json.dumps(rows))
             for seed in range(IMAGES):
                 photo(seed).save(Path(scratch, f"{seed}.png"))
-            options = {"images": scratch, "truth": truth, "output": scratch, "longest_edge": 1024, "device": device}
+            options = {"images": scratch, "truth": truth, "output": scratch, "device": device}
+            options["longest_edge"] = models.LONGEST_EDGE
             times[f"eval: {method} and the base model"] = seconds(
                 lambda f=folder, o=options: tokeneng.eval("pope", f, **o)
             )

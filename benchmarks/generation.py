@@ -18,7 +18,7 @@ SHAPES |= {"long-batch": (5700, 8)}
 def load_processor(name, work):
     processor = AutoProcessor.from_pretrained(models.source(name, work), padding_side="left")
     if name in models.REAL:
-        processor.image_processor.size = {"longest_edge": 1024}  # Five tiles.
+        processor.image_processor.size = {"longest_edge": models.LONGEST_EDGE}
     return processor
 
 

@@ -23,6 +23,7 @@ RANDOM = {
     | {"vision_config": CLIP | {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}},
 }
 REAL = {"smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct"}
+LONGEST_EDGE = 1024  # SmolVLM then makes five tiles.
 # 35 tokens stand before the image, as with LLaVA's system prompt.
 TEMPLATE = (
     "{{ 'w3 ' * 35 }}{% for part in messages[0].content %}"

@@ -18,7 +18,7 @@ from .timing import medians, time_generate
 
 ALIAS = "smolvlm-256m"
 METHODS = sorted(catalog.METHODS, key=lambda method: method != "paint")  # The others reuse PAINT's vision pass.
-OPTIONS = {"longest_edge": 1024, "batch_size": 16, "dtype": "bfloat16"}
+OPTIONS = {"longest_edge": models.LONGEST_EDGE, "batch_size": 16, "dtype": "bfloat16"}
 DATA = (
     "Measured on real weights: captions of 128 COCO val2017 photographs, and POPE's three splits on 55 of its 500 "
     "photographs. No setting was chosen on these. They are small and not random samples, so the figures do not compare "

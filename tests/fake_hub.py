@@ -217,8 +217,6 @@ class FakeHub(ThreadingHTTPServer):
         super().__exit__(*details)
 
     def add(self, name, files, **options):
-        """`files` is a folder, or contents by name."""
-        files = files if isinstance(files, dict) else {path.name: path.read_bytes() for path in files.iterdir()}
         self.repos[name.lower()] = repo = Repo(**options)
         repo.commit({".gitattributes": b"", **files})
         return repo

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+from itertools import islice
 
 import numpy as np
 import torch
@@ -37,10 +38,11 @@ def cache_of(output):
     return output["cache" if "cache" in output else "past_key_values"]
 
 
-def follow(runner, inputs, answer):
-    """The ONNX runner's scores along a given answer."""
+def follow(runner, inputs, answer, limit=None):
+    """The ONNX runner's scores along a given answer, which may be shorter than the `limit` of new tokens."""
     arrays = {name: value.numpy() for name, value in inputs.items()}
-    return torch.from_numpy(np.stack(list(runner.scores(arrays, answer.tolist(), len(answer)))))
+    steps = runner.scores(arrays, answer.tolist(), limit or len(answer))
+    return torch.from_numpy(np.stack(list(islice(steps, len(answer)) if limit else steps)))
 
 
 def cli(*arguments):

@@ -4,7 +4,6 @@ import functools
 import json
 import shutil
 from collections import Counter
-from itertools import islice
 
 import numpy as np
 import onnx
@@ -43,7 +42,7 @@ def assert_same_as_torch(case, rows=ROWS):
 
 
 @pytest.mark.parametrize(("family", "method"), PAIRS)
-def test_float32(exported, family, method, tmp_path_factory):
+def test_float32(exported, family, method):
     case = exported(family, method)
     assert_same_as_torch(case, ROWS[:2] if "window" in family else ROWS)
     functions = set()
@@ -71,10 +70,9 @@ def test_the_cache_grows_with_the_answer(exported, family, method):
     """Memory for a billion tokens is not to be had, and so must not be asked for."""
     case, count = exported(family, method), 2 * CACHE_ROOM + 3
     guard = {"stop_on_repeat": False} if method == "paint" else {}
-    output, inputs = case.generate(max_new_tokens=count, **guard), case.encode(ROWS[0])
-    arrays = {name: value.numpy() for name, value in inputs.items()}
-    steps = open_runner(case.folder).scores(arrays, output.sequences[0, -count:].tolist(), 10**9)
-    assert_close(torch.from_numpy(np.stack(list(islice(steps, count)))), scores(output), 1e-3)
+    output = case.generate(max_new_tokens=count, **guard)
+    found = follow(open_runner(case.folder), case.encode(ROWS[0]), output.sequences[0, -count:], limit=10**9)
+    assert_close(found, scores(output), 1e-3)
 
 
 def test_official_scores(tmp_path):

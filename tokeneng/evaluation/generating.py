@@ -16,7 +16,7 @@ from ..files import read_json
 from ..loading import load, pick_device, pick_dtype
 from ..modeling.chat import encode_chat
 from ..modeling.photos import open_photo
-from ..modeling.questions import pad_rows, question_rows
+from ..modeling.questions import answer_rows, pad_rows, question_rows
 from .benchmarks.base import Answered, Item
 from .processes import Processes
 from .store import AnswerStore, base_identity, digest, file_digest
@@ -99,11 +99,8 @@ class Answerer:
         own = [readings[image] for image, _ in batch]
         rows = [question_rows(processor, r.ids, 1, [r.prompt, p])[1] for r, (_, p) in zip(own, batch, strict=True)]
         padded = pad_rows(rows, processor.tokenizer.pad_token_id or 0, after_prefix=len(readings) == 1)
-        inputs = {name: value.to(model.device) for name, value in padded.items()}
         options = {"max_new_tokens": tokens, "do_sample": False, "num_beams": 1}
-        output = model.generate(**inputs, pictures=[reading.pictures for reading in own], **options)
-        texts = processor.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
-        return [text.strip() for text in texts]
+        return answer_rows(model, processor, **padded, pictures=[reading.pictures for reading in own], **options)
 
     def answer(self, folder: Path, settings: Mapping[str, Any] | None, items: Sequence[Item], tokens: int) -> Answered:
         """Greedy answers under the given settings, or the base model's for None."""

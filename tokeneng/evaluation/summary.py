@@ -34,9 +34,8 @@ def table(results: Mapping[str, Any]) -> list[list[str]]:
 def trial_table(trials: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     """The settings that `tune` tried, by the values in which they differ."""
     first = trials[0]["settings"]
-    varied = [name for name in first if any(trial["settings"][name] != first[name] for trial in trials)] or list(first)[
-        1:
-    ]
+    varied = [name for name in first if any(trial["settings"][name] != first[name] for trial in trials)]
+    varied = varied or list(first)[1:]
     return [[*varied, "Gain (points)", "Outcome"]] + [
         [
             *(json.dumps(trial["settings"][name]) for name in varied),

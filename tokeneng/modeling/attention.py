@@ -53,7 +53,7 @@ def visible(slots: Tensor, positions: Tensor, window: int | None) -> Tensor:
 def grouped_product(heads: Tensor, shared: Tensor) -> Tensor:
     """`heads @ shared`, where groups of heads share one matrix, without copying it for each."""
     batch, count, rows, width = heads.shape
-    if count == shared.shape[1]:
+    if count == shared.shape[1]:  # Traced to ONNX, the idle reshapes would run for each token.
         return heads @ shared
     return (heads.reshape(batch, shared.shape[1], -1, width) @ shared).reshape(batch, count, rows, -1)
 

@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicCache, StaticCache
 
 from .cache import find_request
 from .compat import CACHE
-from .questions import encode_questions
+from .questions import answer_rows, encode_questions
 from .tokens import Picture
 
 IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes")
@@ -63,15 +63,8 @@ class Generation(GenerationMixin):
         inputs = encode_questions(processor, images, prompts)
         ids, mask = inputs.pop("input_ids"), inputs.pop("attention_mask")
         with torch.no_grad():
-            options |= {
-                "pictures": self.read_images(ids[:1], **inputs) * len(prompts),
-                "return_dict_in_generate": False,
-            }
-        if self.device.type != "meta":
-            ids, mask = ids.to(self.device), mask.to(self.device)
-        output = self.generate(ids, attention_mask=mask, **options)
-        answers = processor.batch_decode(output[:, ids.shape[1] :], skip_special_tokens=True)
-        return [answer.strip() for answer in answers]
+            options["pictures"] = self.read_images(ids[:1], **inputs) * len(prompts)
+        return answer_rows(self, processor, ids, mask, **options)
 
     def _prepare_cache_for_generation(
         self, config: Any, model_kwargs: dict[str, Any], mode: Any, *a: Any, **k: Any

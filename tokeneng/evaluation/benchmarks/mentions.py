@@ -72,13 +72,14 @@ class Lexicon:
         """The list's names for some objects. It learns those that it lacks."""
         found = set()
         for name in objects:
-            if plain := " ".join(singular(word, self.words) for word in name.lower().replace("_", " ").split()):
-                # Known names with only spaces between them are several objects.
-                listed = [mention.name for mention in self.read(plain)[0]]
-                if plain in self.names or len(listed) < len(plain.split()):
-                    self.add([] if plain in self.names else [plain])
-                    listed = [self.names[plain]]
-                found.update(listed)
+            plain = " ".join(singular(word, self.words) for word in name.lower().replace("_", " ").split())
+            if plain in self.names:
+                found.add(self.names[plain])
+            elif len(listed := self.read(plain)[0]) >= len(plain.split()):  # Known names with only spaces between them.
+                found.update(mention.name for mention in listed)
+            else:
+                self.add([plain])
+                found.add(plain)
         return frozenset(found)
 
     def lemma(self, word: str, before: str) -> str:

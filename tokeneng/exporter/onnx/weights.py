@@ -71,14 +71,13 @@ class Weights:
     def quantized(self, graph: Graph, keys: list[str]) -> list[str]:
         """The levels and scales of some matrices, one below the other."""
         names = [f"{'+'.join(keys)}.{part}" for part in ("int8", "scales")]
-        if names[0] not in graph.root.initializers:
-            pieces = [quantize(rows) for key in keys for rows in self.read(key).split(256)]
-            parts = [torch.cat(part) for part in zip(*pieces, strict=True)]
-            with (self.folder / INT8_FILE).open("ab") as sidecar:
-                for name, kind, part in zip(names, (TensorProto.UINT8, TensorProto.FLOAT), parts, strict=True):
-                    sidecar.write(bytes(-sidecar.tell() % 4096))
-                    graph.initializer(pointer(name, kind, list(part.shape), INT8_FILE, sidecar.tell(), part.nbytes))
-                    sidecar.write(part.numpy().data)
+        pieces = [quantize(rows) for key in keys for rows in self.read(key).split(256)]
+        parts = [torch.cat(part) for part in zip(*pieces, strict=True)]
+        with (self.folder / INT8_FILE).open("ab") as sidecar:
+            for name, kind, part in zip(names, (TensorProto.UINT8, TensorProto.FLOAT), parts, strict=True):
+                sidecar.write(bytes(-sidecar.tell() % 4096))
+                graph.initializer(pointer(name, kind, list(part.shape), INT8_FILE, sidecar.tell(), part.nbytes))
+                sidecar.write(part.numpy().data)
         return names
 
     def linears(self, graph: Graph, rows: str, *modules: str) -> list[str]:

@@ -124,10 +124,10 @@ class BaseRunner:
             [decoder(slice(i, i + 1), self.prompt_feeds(*one, gains[i : i + 1])) for i, one in enumerate(prompts)]
         )
         for step in range(limit):
-            if step and step % room == 0:
-                decoder.grow(room)
-                gains = np.pad(gains, [(0, 0), (0, room)])
             if step:
+                if step % room == 0:
+                    decoder.grow(room)
+                    gains = np.pad(gains, [(0, 0), (0, room)])
                 feeds = self.text_feeds([[answer[step - 1]]] * len(prompts), decoder.lengths["lengths"][:, None])
                 logits = decoder(slice(0, len(prompts)), feeds | {"gains": gains, "generated": np.array(True)})
             yield (run_graph(self.graphs["guidance"], {"logits": logits})["scores"] if len(logits) > 1 else logits)[0]
