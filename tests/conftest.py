@@ -34,7 +34,8 @@ def make_case(source, tmp_path_factory):
     @functools.cache
     def make(family, method):
         folder = tmp_path_factory.mktemp("export") / method
-        return Case(source(family), tokeneng.export(source(family), method, folder, settings=tiny.METHODS[method]))
+        settings = tiny.METHODS.get(catalog.first_method(method))
+        return Case(source(family), tokeneng.export(source(family), method, folder, settings=settings))
 
     return make
 

@@ -19,7 +19,7 @@ from tokeneng.evaluation.benchmarks.base import Item
 from tokeneng.evaluation.benchmarks.pope import YesNo
 from tokeneng.evaluation.generating import Answerer
 from tokeneng.evaluation.statistics import Baseline
-from tokeneng.evaluation.tuning import judge
+from tokeneng.evaluation.trials import judge
 
 QUICK = {"max_new_tokens": 4, "dtype": "float32", "batch_size": 3}
 
@@ -160,7 +160,7 @@ def test_tune_finds_the_setting_that_helps(source, study, monkeypatch):
         """A model that invents a dog, unless its `alpha` is 0.2."""
         settings = self.loaded[1].current_method().settings
         asked.extend((getattr(settings, "alpha", None), image) for image, _ in batch)
-        return ["A cat." if getattr(settings, "alpha", None) == 0.2 else "A cat and a dog."] * len(batch)
+        return [{"answer": "A cat." if getattr(settings, "alpha", None) == 0.2 else "A cat and a dog."}] * len(batch)
 
     monkeypatch.setattr(Answerer, "generate", generate)
     result = tokeneng.tune(source("llava"), "pai", truth="objects.json", **study)

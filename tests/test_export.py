@@ -62,7 +62,7 @@ def test_export_and_list_import_neither_torch_nor_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("family", catalog.FAMILIES)
-@pytest.mark.parametrize("method", catalog.METHODS)
+@pytest.mark.parametrize("method", [*catalog.METHODS, "paint+check", "seeme+check"])
 def test_modeling_file_stands_alone(method, family):
     text = modeling_source(method, family)
     nodes = [node for node in ast.walk(ast.parse(text)) if isinstance(node, ast.Import | ast.ImportFrom)]
@@ -75,7 +75,7 @@ def test_modeling_file_stands_alone(method, family):
 
 
 def test_every_method_and_family_is_in_the_matrix():
-    assert set(tiny.METHODS) == set(catalog.METHODS)
+    assert {*tiny.METHODS, "check"} == set(catalog.METHODS)
     assert {config["model_type"] for config in tiny.FAMILIES.values()} == set(catalog.FAMILIES)
 
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 from support import ONE, ROWS
 
-from tokeneng.modeling.guard import find_repeat, is_looping, unpack_vocabulary
+from tokeneng.modeling.guard import find_repeat, is_looping
+from tokeneng.modeling.spelling import Spelling
 
 SAID = "a cat is on it."
 
@@ -48,8 +49,11 @@ def test_any_tokenisation_stops_at_the_same_place(seed):
     rng = random.Random(seed)
     text = "".join(rng.choice(["a b c d. ", "e f. ", "g h i j 1. ", "k l m n? ", "\n- o p q r.\n"]) for _ in range(40))
     cuts = [0, *sorted(rng.sample(range(1, len(text)), len(text) // 3)), len(text)]
-    vocabulary = {token: text[cuts[token] : cuts[token + 1]] for token in range(len(cuts) - 1)}
-    stop = next(count for count in range(1, len(cuts)) if is_looping(range(count), vocabulary))
+
+    def decode(tokens):
+        return text[cuts[tokens[0]] : cuts[tokens[-1] + 1]]
+
+    stop = next(count for count in range(1, len(cuts)) if is_looping(range(count), decode))
     assert cuts[stop - 1] <= find_repeat(text) <= cuts[stop]
 
 
@@ -68,8 +72,9 @@ def test_each_row_stops_by_itself(make_case, beams):
     case, rows = make_case("llava", "paint"), [ONE, ONE, ROWS[1]]
     texts = [f"{SAID} " * 3, f"{SAID} a dog is on it. a cow is on it. ", f"{SAID} " * 3]
     forced = case.processor.tokenizer(texts, add_special_tokens=False, return_tensors="pt")["input_ids"]
-    start, vocabulary = case.encode(*rows)["input_ids"].shape[1], unpack_vocabulary(case.model.config.vocabulary)
-    assert "".join(vocabulary[token] for token in forced[0].tolist()).strip() == texts[0].strip()
+    start = case.encode(*rows)["input_ids"].shape[1]
+    assert Spelling(case.processor.tokenizer).decode(forced[0].tolist()).strip() == texts[0].strip()
+    assert not hasattr(case.model.config, "vocabulary")
 
     def force(input_ids, scores):
         return torch.full_like(scores, -1e4).scatter(

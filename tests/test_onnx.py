@@ -18,6 +18,7 @@ from tokeneng.answering import open_runner
 from tokeneng.modeling.runner.runner import CACHE_ROOM, choose_token
 
 PAIRS = [("llava", "paint"), ("llava", "seeme"), ("llava-siglip-qwen2", "pai"), ("idefics3", "paint")]
+PAIRS += [("smolvlm", "paint")]
 PAIRS += [("idefics3", "seeme"), ("llava_next", "paint"), ("llava_next", "seeme"), ("llava-mistral-window", "pai")]
 OPS = {"paint": {"PaintPrepare", "PaintAttention", "Guidance"}, "pai": {"PaiPrepare", "PaiAttention", "Guidance"}}
 OPS["seeme"] = {"SeeMePrepare", "SeeMeSelect", "SeeMeRefine"}

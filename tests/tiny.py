@@ -31,6 +31,8 @@ TEXT |= {"model_type": "llama", "num_key_value_heads": 2, "vocab_size": 384, "pa
 VISION = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 4}
 CLIP = VISION | {"model_type": "clip_vision_model", "image_size": 32, "patch_size": 8}
 LLAVA = {"model_type": "llava", "image_token_index": 320, "text_config": TEXT, "vision_config": CLIP}
+TILED = {"image_token_id": 320, "pad_token_id": 321, "scale_factor": 2, "text_config": TEXT}
+TILED |= {"vision_config": VISION | {"image_size": 32, "patch_size": 4}}
 PINPOINTS = [[32, 64], [64, 32], [64, 64], [96, 32], [32, 96]]
 
 # A family joins every test with a line here.
@@ -42,8 +44,8 @@ FAMILIES = {
     "llava-mistral-window": LLAVA
     | {"text_config": TEXT | {"model_type": "mistral", "sliding_window": 64}, "vision_feature_layer": [-3, -2]}
     | {"vision_feature_select_strategy": "full"},
-    "idefics3": {"model_type": "idefics3", "image_token_id": 320, "scale_factor": 2, "text_config": TEXT}
-    | {"pad_token_id": 321, "vision_config": VISION | {"image_size": 32, "patch_size": 4}},
+    "idefics3": {"model_type": "idefics3", **TILED},
+    "smolvlm": {"model_type": "smolvlm", **TILED},
     "llava_next": LLAVA | {"model_type": "llava_next", "image_grid_pinpoints": PINPOINTS},
     "mplug_owl2": {"model_type": "mplug_owl2"},  # The official code's own tiny checkpoint.
 }
@@ -60,7 +62,7 @@ def edit_json(path, **changes):
 
 def hub_key(key, family):
     """The names that the Hub's LLaVA files use. Modern names would hide a missing rename."""
-    if family == "idefics3":
+    if family in ("idefics3", "smolvlm"):
         return key
     key = re.sub(r"^model\.vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", key)
     key = key.replace("model.language_model.", "language_model.model.").replace("lm_head", "language_model.lm_head")
@@ -71,7 +73,7 @@ def write_processor(folder, config):
     for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.json", "generation_config.json"):
         shutil.copy(TINY_LLAVA / name, folder)
     images = {"image_processor_type": "CLIPImageProcessor", "size": {"shortest_edge": 32}, "crop_size": 32}
-    name = {"llava": "Llava", "llava_next": "LlavaNext", "idefics3": "Idefics3"}[config["model_type"]]
+    name = {"llava": "Llava", "llava_next": "LlavaNext"}.get(config["model_type"], "Idefics3")
     processor = {
         "patch_size": 8,
         "num_additional_image_tokens": int(config["vision_config"].get("model_type") == "clip_vision_model"),

@@ -2,17 +2,21 @@
 
 import runpy
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from .catalog import checks
+from .files import read_json
 from .locating import locate
 from .modeling.chat import check_decoding, encode_chat
-from .modeling.guard import stop_reason, unpack_vocabulary
+from .modeling.check.review import Thing
+from .modeling.guard import stop_reason
 from .modeling.photos import open_photo
 from .modeling.settings import unknown
+from .modeling.spelling import Spelling
 
 RUNTIMES = ("torch", "onnx")
 Photo = str | Path | Image.Image
@@ -24,6 +28,12 @@ class Answer:
     token_ids: list[int]  # The new tokens.
     stopped_by: str  # "end", "loop_guard" or "max_new_tokens".
     base: "Answer | None" = None  # The unmitigated answer, with `compare`.
+    checked: bool = False  # Whether the self-check ran.
+    things: list[Thing] = field(default_factory=list)
+    untrimmed: str = ""  # The text before the self-check.
+
+    def __post_init__(self) -> None:
+        self.untrimmed = self.untrimmed or self.text
 
 
 def end_tokens(model: Any) -> list[int]:
@@ -41,7 +51,7 @@ class Decoding:
 
 
 def torch_answers(
-    model: Any, processor: Any, photos: list[Image.Image], prompt: str, how: Decoding, compare: bool
+    model: Any, processor: Any, photos: list[Image.Image], prompt: str, how: Decoding, compare: bool, check: bool | None
 ) -> Answer:
     import torch
 
@@ -53,15 +63,26 @@ def torch_answers(
     if how.temperature:
         options |= {"temperature": float(how.temperature), "top_p": how.top_p, "top_k": 0}
 
-    def answer(guard: bool) -> Answer:
+    def answer(guarded: bool, **switches: Any) -> Answer:
         if how.seed is not None:
             torch.manual_seed(how.seed)
-        tokens = model.generate(input_ids, stop_on_repeat=guard, **options)[0, input_ids.shape[1] :].tolist()
-        vocabulary = unpack_vocabulary(model.config.vocabulary) if guard and photos else {}
-        reason = stop_reason(tokens, vocabulary, end_tokens(model)) or "max_new_tokens"
-        return Answer(processor.decode(tokens, skip_special_tokens=True).strip(), tokens, reason)
+        if not guarded:
+            switches["stop_on_repeat"] = False
+        output = model.generate(input_ids, return_dict_in_generate=True, **options, **switches)
+        tokens = output.sequences[0, input_ids.shape[1] :].tolist()
+        written = getattr(output, "untrimmed_sequences", output.sequences)[0, input_ids.shape[1] :].tolist()
+        decode = Spelling(processor.tokenizer).decode if guarded and photos else None
+        reason = stop_reason(written, decode, end_tokens(model)) or "max_new_tokens"
+        result = Answer(processor.decode(tokens, skip_special_tokens=True).strip(), tokens, reason)
+        for review in getattr(output, "reviews", ()):
+            result.checked = review.checked
+            result.things = [Thing(**vars(thing)) for thing in review.things]
+            result.untrimmed = review.untrimmed
+        return result
 
-    result = answer(how.stop_on_repeat and model.config.mitigation.get("stop_on_repeat", False))
+    settings = model.config.mitigation
+    guarded = how.stop_on_repeat and settings.get("stop_on_repeat", False)
+    result = answer(guarded, check=check) if checks(settings["method"]) else answer(guarded)
     with model.mitigation_disabled():
         result.base = answer(False) if compare else None
     return result
@@ -84,6 +105,7 @@ def run(
     top_p: float = 1.0,
     seed: int | None = None,
     stop_on_repeat: bool = True,
+    check: bool | None = None,
     compare: bool = False,
     runtime: str = "torch",
     dtype: str | None = None,
@@ -91,7 +113,10 @@ def run(
     trust_remote_code: bool = False,
     revision: str | None = None,
 ) -> Answer:
-    """Answer a prompt about any number of images. Decoding is greedy unless `temperature` is above 0."""
+    """Answer a prompt about any number of images. Decoding is greedy unless `temperature` is above 0.
+
+    `check` says whether the self-check acts. Without it, it acts on descriptions.
+    """
     check_decoding(max_new_tokens, temperature, top_p)
     if runtime not in RUNTIMES:
         raise ValueError(unknown("runtime", runtime, RUNTIMES))
@@ -104,6 +129,8 @@ def run(
         locate(checkpoint, trust_remote_code, revision),
         Decoding(max_new_tokens, temperature, top_p, seed, stop_on_repeat),
     )
+    if check and not checks(read_json(folder / "config.json")["mitigation"]["method"]):
+        raise ValueError(f"{checkpoint} has no self-check. Export its base model with --method check.")
     if runtime == "onnx":
         runner = open_runner(folder, device)
         tokens, reasons = zip(*runner.tokens(photos, prompt, **asdict(how)), strict=True)
@@ -112,4 +139,4 @@ def run(
         )
     from .loading import load
 
-    return torch_answers(*load(folder, device=device, dtype=dtype), photos, prompt, how, compare)
+    return torch_answers(*load(folder, device=device, dtype=dtype), photos, prompt, how, compare, check)

@@ -74,7 +74,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print the re
 revision_option = click.option("--revision", help="Branch, tag or commit of a Hub repository.")
 model_options = options(
     click.option("--model", required=True, help="An alias from `tokeneng list`, a Hub id or a folder."),
-    click.option("--method", required=True, help="A method from `tokeneng list`."),
+    click.option("--method", required=True, help="A method from `tokeneng list`, or one with +check after it."),
     revision_option,
 )
 device_options = options(
@@ -160,6 +160,7 @@ def push(as_json: bool, **arguments: Any) -> None:
 @click.option("--top-p", default=1.0)
 @click.option("--seed", type=int, help="Makes sampling repeatable.")
 @click.option("--no-loop-guard", is_flag=True, help="Let the answer repeat itself.")
+@click.option("--check/--no-check", default=None, help="Whether the self-check acts.  [default: on descriptions]")
 @click.option("--compare", is_flag=True, help="Also give the unmitigated answer.")
 @click.option("--runtime", type=click.Choice(["torch", "onnx"], case_sensitive=False), default="torch")
 @loading_options
@@ -178,6 +179,10 @@ def run(
         asdict(answer),
         f"Base:\n{answer.base.text}\n\nMitigated:\n{answer.text}" if answer.base else answer.text,
     )
+    if answer.checked and not as_json:
+        from .reviews import explain
+
+        click.echo(f"\n{explain(answer)}", err=True)
     if answer.stopped_by == "loop_guard":
         click.echo("The loop guard ended the answer at a repeated sentence.", err=True)
 
@@ -202,7 +207,8 @@ def list_(as_json: bool) -> None:
     for name, method in found["methods"].items():
         lines += ["", f"{name}: {method['summary']}"]
         lines += [f"  {key:19}{json.dumps(s['default']):7}{s['doc']}" for key, s in method["settings"].items()]
-    lines += ["", "Some models have defaults of their own; an export's card shows those in force.", "", "Formats"]
+    lines += ["", "check can follow any other method, as in paint+check."]
+    lines += ["Some models have defaults of their own; an export's card shows those in force.", "", "Formats"]
     lines += [" " * 14 + "".join(f"{name:12}" for name in found["methods"])]
     for family, methods in found["pairs"].items():
         lines += [f"  {family:12}" + "".join(f"{','.join(formats) or '-':12}" for formats in methods.values())]
@@ -213,15 +219,22 @@ def list_(as_json: bool) -> None:
 @click.argument("checkpoint")
 @click.option("--image", required=True)
 @click.option("--output", "-o", required=True, help="The PNG file to write.")
-@click.option("--prompt", default="Describe this image.", help="SeeMe's and FastV's choice depends on it.")
+@click.option("--prompt", default="Describe this image.", help="The caption and SeeMe's and FastV's choice follow it.")
+@click.option("--max-new-tokens", default=256, type=click.IntRange(1), help="For the self-check's caption.")
 @click.option("--force", is_flag=True, help="Replace the output file.")
 @loading_options
 @json_option
 def inspect(as_json: bool, **arguments: Any) -> None:
-    """Draw the boosted, kept and fused tokens over an image."""
+    """Draw the tokens that a method chooses, or the self-check's findings."""
     result = tokeneng.inspect(**arguments)
-    counts = ", ".join(f"{count} {kind}" for kind, count in result["marked"].items())
-    show(as_json, result, f"Drew {result['output']}: {counts}, of {result['tokens']} tokens")
+    findings = []
+    if result["marked"]:
+        counts = ", ".join(f"{count} {kind}" for kind, count in result["marked"].items())
+        findings.append(f"{counts}, of {result['tokens']} tokens")
+    if "things" in result:
+        denied = sum(thing["denied"] for thing in result["things"])
+        findings.append(f"{denied} of {len(result['things'])} things denied")
+    show(as_json, result, f"Drew {result['output']}: {'; '.join(findings)}")
 
 
 @main.command()
@@ -255,6 +268,7 @@ def eval_(as_json: bool, **arguments: Any) -> None:
 @main.command()
 @model_options
 @generation_options
+@click.option("--share", type=float, help="For check: the share of things to deny.  [default: the model's]")
 @click.option("--budget", default=30.0, help="Minutes.")
 @click.option("--holdout", default=0.3, help="The share of images kept for the final check.")
 @click.option("--output", "-o", help="The preset to write.  [default: METHOD-preset.json]")
@@ -262,11 +276,12 @@ def eval_(as_json: bool, **arguments: Any) -> None:
 @click.option("--force", is_flag=True, help="Replace the preset.")
 @json_option
 def tune(as_json: bool, **arguments: Any) -> None:
-    """Choose a method's settings on your own images, and write a preset."""
+    """Choose a method's settings on your own images, and write a preset. check needs no --truth."""
     from .evaluation.summary import markdown, trial_table
 
     result = tokeneng.tune(**arguments)
-    lines = [markdown(trial_table(result["trials"])), "", result["conclusion"]]
+    lines = [markdown(trial_table(result["trials"])), ""] if len(result["trials"]) > ("calibration" in result) else []
+    lines.append(result["conclusion"])
     lines += [f"The budget left {result['untried']} settings untried."] * bool(result["untried"])
     if result["preset"]:
         export = ["--model", arguments["model"], "--method", arguments["method"], "--preset", result["preset"]]

@@ -1,15 +1,19 @@
 """`tokeneng inspect`."""
 
 import math
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
+from .answering import Decoding, torch_answers
+from .catalog import checks
 from .loading import load
 from .modeling.chat import encode_chat
 from .modeling.photos import open_photo
+from .reviews import draw_review
 
 COLOURS = {"local": "#ff7a00", "summary": "#00b7ff", "boosted": "#ff7a00", "kept": "#00d26a", "fused": "#ff3dcb"}
 GAP, LEGEND, SIDE = 4, 40, 336  # In pixels.
@@ -34,7 +38,9 @@ def marked_tokens(model: Any, input_ids: torch.Tensor, picture: Any) -> dict[str
         return {"kept": tokens[fused:], "fused": tokens[:fused]}
     if hasattr(method.settings, "start_layer"):
         return {"boosted": list(range(len(picture.embeds)))}
-    raise ValueError(f"{method.settings.method} chooses no image tokens. Inspect a paint, pai, seeme or fastv export.")
+    raise ValueError(
+        f"{method.settings.method} chooses no image tokens. Inspect a check, paint, pai, seeme or fastv export."
+    )
 
 
 def crop_images(processor: Any, pixels: torch.Tensor) -> list[Image.Image]:
@@ -90,23 +96,7 @@ def panel_places(model: Any, processor: Any, inputs: dict[str, Any], count: int)
     return places
 
 
-@torch.no_grad()
-def inspect(
-    checkpoint: str | Path,
-    image: str | Path | Image.Image,
-    output: str | Path,
-    *,
-    prompt: str = "Describe this image.",
-    force: bool = False,
-    **loading: Any,
-) -> dict[str, Any]:
-    """Draw the tokens that the method boosts, keeps or fuses. `loading` options are those of `load`."""
-    photo, output = open_photo(image), Path(output).expanduser()
-    if output.suffix.lower() != ".png":
-        raise ValueError(f"{output} is not a PNG's name. End --output with .png.")
-    if output.exists() and not force:
-        raise FileExistsError(f"{output} already exists. Pass --force to replace it, or choose another --output.")
-    model, processor = load(checkpoint, **loading)
+def draw_tokens(model: Any, processor: Any, photo: Image.Image, prompt: str) -> tuple[Image.Image, dict[str, Any]]:
     if hasattr(model.config, "abstractor"):
         raise ValueError(
             "This model's visual tokens are learned queries, with no place in the image. Inspect another family."
@@ -127,6 +117,38 @@ def inspect(
         {kind: len(tokens) for kind, tokens in marked.items()},
         [draw_crop(*pair, side) for pair in zip(crops, cells, strict=True)],
     )
+    sheet = compose(panels, panel_places(model, processor, inputs, len(crops)), counts)
+    return sheet, {"tokens": len(picture.embeds), "marked": counts}
+
+
+@torch.no_grad()
+def inspect(
+    checkpoint: str | Path,
+    image: str | Path | Image.Image,
+    output: str | Path,
+    *,
+    prompt: str = "Describe this image.",
+    max_new_tokens: int = 256,
+    force: bool = False,
+    **loading: Any,
+) -> dict[str, Any]:
+    """Draw the tokens that the method boosts, keeps or fuses, or with the self-check the caption and its things.
+
+    `loading` options are those of `load`.
+    """
+    photo, output = open_photo(image), Path(output).expanduser()
+    if output.suffix.lower() != ".png":
+        raise ValueError(f"{output} is not a PNG's name. End --output with .png.")
+    if output.exists() and not force:
+        raise FileExistsError(f"{output} already exists. Pass --force to replace it, or choose another --output.")
+    model, processor = load(checkpoint, **loading)
+    if checks(model.config.mitigation["method"]):
+        how = Decoding(max_new_tokens, temperature=0, top_p=1, seed=None, stop_on_repeat=True)
+        answer = torch_answers(model, processor, [photo], prompt, how, compare=False, check=None)
+        sheet = draw_review(photo, answer, model.config.mitigation["threshold"])
+        found = {"marked": {}, **{key: asdict(answer)[key] for key in ("text", "untrimmed", "checked", "things")}}
+    else:
+        sheet, found = draw_tokens(model, processor, photo, prompt)
     output.parent.mkdir(parents=True, exist_ok=True)
-    compose(panels, panel_places(model, processor, inputs, len(crops)), counts).save(output, "PNG")
-    return {"output": str(output), "tokens": len(picture.embeds), "marked": counts}
+    sheet.save(output, "PNG")
+    return {"output": str(output), **found}

@@ -6,15 +6,18 @@ from typing import Any
 
 from PIL import Image
 
+from . import catalog
 from .answering import open_runner
 from .exporter.architecture import base_config
 from .exporter.manifest import Manifest
 from .exporter.processing import LOADABLE
 from .locating import locate
 from .modeling.chat import encode_chat
+from .modeling.spelling import Spelling
 
 STEPS = 4
 PROMPT = "Describe this image."
+SENTENCE = " It is day. A dog is on a sofa."
 
 
 def test_card() -> Image.Image:
@@ -30,7 +33,34 @@ def test_card() -> Image.Image:
 def generate_steps(model: Any, inputs: dict[str, Any]) -> Any:
     options = {"output_scores": True, "output_logits": True, "return_dict_in_generate": True}
     output = model.generate(**inputs, max_new_tokens=STEPS, do_sample=False, num_beams=1, eos_token_id=None, **options)
-    return output.sequences, output.scores, output.logits
+    return getattr(output, "untrimmed_sequences", output.sequences), output.scores, output.logits
+
+
+def check_findings(model: Any, processor: Any, inputs: dict[str, Any]) -> str:
+    """Make the model write a sentence, and see that the self-check asks about its things and obeys its threshold."""
+    import torch
+
+    script, start = Spelling(processor.tokenizer).encode(SENTENCE), inputs["input_ids"].shape[1]
+
+    def dictate(input_ids: Any, scores: Any) -> Any:
+        chosen = torch.arange(scores.shape[1], device=scores.device) == script[input_ids.shape[1] - start]
+        return chosen.log().expand_as(scores)
+
+    options = {"max_new_tokens": len(script), "do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
+    model.config.mitigation = {"threshold": 1e6}
+    (review,) = model.generate(**inputs, logits_processor=[dictate], check=True, **options).reviews
+    if not (review.things and all(0 <= thing.confidence <= 1 and not thing.kept for thing in review.things)):
+        raise ValueError("The self-check does not cut what the model denies. Export again.")
+    return "it cuts what is denied; " + ", ".join(f"{t.name} has confidence {t.confidence:.2f}" for t in review.things)
+
+
+def score_changes(name: str, ours: Any, base: Any, noise: float) -> str:
+    change = (ours - base).abs()
+    largest = float(change[change.isfinite()].max()) if change.isfinite().any() else 0.0
+    ruled_out = bool(change.isinf().any())
+    if ours.isnan().any() or not (ruled_out or largest > max(1e-4, noise)):
+        raise ValueError(f"{name} does not change the scores, or makes them NaN. Export with other settings.")
+    return f"{name} moves scores by up to {largest:.2g}" + ", and rules out unlikely tokens" * ruled_out
 
 
 def stock_logits(folder: Path, family: str, inputs: dict[str, Any], sequence: Any, like: Any) -> Any:
@@ -96,6 +126,8 @@ def verify(
     boosts = bool(method.steered) and bool(getattr(method.settings, "alpha", 0))
     with model.mitigation_disabled():
         sequence, base_scores, base_logits = generate_steps(model, inputs)
+    if catalog.checks(manifest.method):
+        checks["self-check"] = check_findings(model, processor, inputs)
     like = torch.empty(0, dtype=model.dtype, device=model.device)
     del model
     gc.collect()
@@ -114,20 +146,10 @@ def verify(
     else:
         checks["disabled"] = "not compared: transformers has no class of its own for this family"
     ours, base = (torch.cat(steps).log_softmax(dim=-1) for steps in (scores, base_scores))
-    change = (ours - base).abs()
-    largest, ruled_out = (
-        float(change[change.isfinite()].max()) if change.isfinite().any() else 0.0,
-        change.isinf().any(),
-    )
-    if ours.isnan().any() or not (ruled_out or largest > max(1e-4, gap)):
-        raise ValueError(
-            f"{manifest.method} does not change the scores, or makes them NaN. Export with other settings."
-        )
+    if first := catalog.first_method(manifest.method):
+        checks["method"] = score_changes(first, ours, base, gap)
     if boosts and torch.equal(torch.cat(logits), torch.cat(base_logits)):  # Guidance alone would pass the check above.
-        raise ValueError(f"{manifest.method}'s boost does not change the logits. Export with other settings.")
-    checks["method"] = (
-        f"{manifest.method} moves scores by up to {largest:.2g}" + ", and rules out unlikely tokens" * bool(ruled_out)
-    )
+        raise ValueError(f"{first}'s boost does not change the logits. Export with other settings.")
     if manifest.format == "onnx":
         checks["onnx"] = compare_onnx(folder, inputs, answer[0, -STEPS:].tolist(), ours, like.dtype == torch.float32)
     return {"ok": True, "checks": checks}

@@ -67,7 +67,7 @@ def render_card(
         "pipeline_tag": "image-text-to-text",
         **licence,
         **({"base_model": source.repo} if source.repo else {}),
-        "tags": ["tokeneng", settings.method, "hallucination-mitigation", "custom_code", *["onnx"] * onnx],
+        "tags": ["tokeneng", *settings.method.split("+"), "hallucination-mitigation", "custom_code", *["onnx"] * onnx],
     }
     link = f"[{as_text(source.name)}](https://huggingface.co/{source.repo}/tree/{source.commit})"
     return Template((catalog.CARDS / "card.md").read_text(encoding="utf-8")).substitute(

@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .. import catalog
 from ..files import read_json
+from ..modeling.check.settings import CheckSettings
 from ..modeling.settings import Depth, Settings, unknown
 
 PRESETS = ("default", "paper")
@@ -19,7 +21,7 @@ def read_preset(path: Path, method: str) -> dict[str, Any]:
         raise ValueError(f"{path} was written by a later tokeneng. Upgrade tokeneng to read it.")
     if not isinstance(content.get("settings"), dict):
         raise ValueError(f"{path} is not a preset: it has no `settings`. Make one with `tokeneng tune`.")
-    if content.get("method", method) != method:
+    if content.get("method", method) not in (method, *method.split("+")):
         raise ValueError(f"{path} is a preset for {content['method']}, not {method}. Change --method or --preset.")
     if content.get("beats_base") is False:
         logging.getLogger("tokeneng").warning("When %s was tuned, its settings did not beat the base model.", path)
@@ -34,16 +36,42 @@ def resolve_shares(values: Mapping[str, Any], depth: Depth) -> dict[str, Any]:
     }
 
 
+def named_preset(name: str, method: str, model: Mapping[str, Any], depth: Depth) -> dict[str, Any]:
+    values = catalog.method_facts(method).get("presets", {}).get(name, {})
+    return resolve_shares(values | model.get(name, {}).get(catalog.first_method(method), {}), depth)
+
+
+def calibrated_threshold(model: Mapping[str, Any], share: float) -> float:
+    """A known model's `odds` are the thresholds for evenly spaced shares, from 0 to 1."""
+    if "odds" not in model:
+        return CheckSettings.threshold
+    odds = model["odds"]
+    place = share * (len(odds) - 1)
+    below = min(int(place), len(odds) - 2)
+    return round(odds[below] + (place - below) * (odds[below + 1] - odds[below]), 2)
+
+
 def choose_settings(
     method: str, model: Mapping[str, Any], depth: Depth, preset: str | Path | None, overrides: Mapping[str, Any]
 ) -> Settings:
     """`model` is the source's entry among the known models, and may be empty."""
     name = str(preset or "default").lower()
     if name in PRESETS:
-        values = catalog.method_facts(method).get("presets", {}).get(name, {}) | model.get(name, {}).get(method, {})
-        values = resolve_shares(values, depth)
+        values = named_preset(name, method, model, depth)
     elif (path := Path(str(preset)).expanduser()).is_file():
         values = read_preset(path, method)
+        if values.get("method", method) != method:  # It is for one of a pair.
+            values = named_preset("default", method, model, depth) | values | {"method": method}
     else:
         raise ValueError(f"{unknown('preset', preset, PRESETS)} A file from `tokeneng tune` works too.")
-    return catalog.settings_class(method).parse(values | dict(overrides), depth)
+    settings = catalog.settings_class(method).parse(values | dict(overrides), depth)
+    if not isinstance(settings, CheckSettings) or "threshold" in overrides:
+        return settings
+    if "share" in overrides and ("threshold" in values or "odds" not in model):
+        logging.getLogger("tokeneng").warning(
+            "The threshold does not follow `share` without a calibration. Run `tokeneng tune --share %s`.",
+            settings.share,
+        )
+    if "threshold" in values:
+        return settings
+    return replace(settings, threshold=calibrated_threshold(model, settings.share))

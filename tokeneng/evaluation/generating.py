@@ -12,9 +12,12 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ..catalog import CHECK
 from ..files import read_json
 from ..loading import load, pick_device, pick_dtype
 from ..modeling.chat import encode_chat
+from ..modeling.check.things import WORD_LIST
+from ..modeling.guard import find_repeat
 from ..modeling.photos import open_photo
 from ..modeling.questions import answer_rows, pad_rows, question_rows
 from .benchmarks.base import Answered, Item
@@ -22,6 +25,7 @@ from .processes import Processes
 from .store import AnswerStore, base_identity, digest, file_digest
 
 PICTURE_BYTES = 2_000_000_000  # How much of the vision tower's work is kept for the next run.
+Record = dict[str, Any]
 
 
 @dataclass
@@ -94,26 +98,35 @@ class Answerer:
         return reading
 
     @torch.no_grad()
-    def generate(self, batch: list[tuple[str, str]], readings: Mapping[str, Reading], tokens: int) -> list[str]:
+    def generate(self, batch: list[tuple[str, str]], readings: Mapping[str, Reading], tokens: int) -> list[Record]:
         _, model, processor = self.loaded
         own = [readings[image] for image, _ in batch]
         rows = [question_rows(processor, r.ids, 1, [r.prompt, p])[1] for r, (_, p) in zip(own, batch, strict=True)]
         padded = pad_rows(rows, processor.tokenizer.pad_token_id or 0, after_prefix=len(readings) == 1)
         options = {"max_new_tokens": tokens, "do_sample": False, "num_beams": 1}
-        return answer_rows(model, processor, **padded, pictures=[reading.pictures for reading in own], **options)
+        texts, output = answer_rows(model, processor, **padded, pictures=[r.pictures for r in own], **options)
+        records: list[Record] = [{"answer": text} for text in texts]
+        for record, review in zip(records, getattr(output, "reviews", ()), strict=False):
+            record |= {"untrimmed": review.untrimmed, "odds": {thing.name: thing.odds for thing in review.things}}
+        return records
 
-    def answer(self, folder: Path, settings: Mapping[str, Any] | None, items: Sequence[Item], tokens: int) -> Answered:
-        """Greedy answers under the given settings, or the base model's for None."""
+    def open_store(self, folder: Path, base: str, settings: Mapping[str, Any] | None, tokens: int) -> AnswerStore:
+        code = settings and [file_digest(p) for p in (*sorted(folder.glob("modeling_*.py")), *folder.glob(WORD_LIST))]
+        run = f"{settings['method'] if settings else 'base'}-{digest(base, settings, code, tokens)}"
+        return AnswerStore(self.results / "answers", run, self.processes.rank)
+
+    def records(
+        self, folder: Path, settings: Mapping[str, Any] | None, items: Sequence[Item], tokens: int
+    ) -> list[Record | None]:
+        """Each item's greedy answer under the given settings, or the base model's for None, until the deadline."""
         base = digest(base_identity(folder), self.dtype_name(folder), self.longest_edge)
-        code = settings and [file_digest(path) for path in sorted(folder.glob("modeling_*.py"))]
         name = settings["method"] if settings else "base"
-        store = AnswerStore(
-            self.results / "answers", f"{name}-{digest(base, settings, code, tokens)}", self.processes.rank
-        )
+        store = self.open_store(folder, base, settings, tokens)
+        base_store = self.open_store(folder, base, None, tokens) if name == CHECK else None
         prompts: dict[str, dict[str, str]] = {}
         for item in items:
             prompts.setdefault(item.image, {})[item.prompt] = digest(self.image_ids[item.image], item.prompt)
-        done = self.processes.merge(store.answers)
+        done = self.processes.merge(store.records)
         planned = list(batches({image: list(own) for image, own in prompts.items()}, self.batch_size))
         todo = [rest for batch in planned if (rest := [(i, p) for i, p in batch if prompts[i][p] not in done])]
         todo = todo[self.processes.rank :: self.processes.count]
@@ -131,14 +144,30 @@ class Answerer:
                 model.config.mitigation = settings or {}
                 with torch.no_grad(), nullcontext() if settings else model.mitigation_disabled():
                     readings = {i: readings.get(i) or self.read(base, i, p) for i, p in dict(batch).items()}
-                    texts = self.generate(batch, readings, tokens)
-                pairs = zip(batch, texts, strict=True)
-                store.add([{"key": prompts[i][p], "image": i, "prompt": p, "answer": text} for (i, p), text in pairs])
+                    found = self.generate(batch, readings, tokens)
+                pairs = zip(batch, found, strict=True)
+                records = [{"key": prompts[i][p], "image": i, "prompt": p, **record} for (i, p), record in pairs]
+                store.add(records)
+                if base_store:
+                    base_store.add(base_records(records))
                 bar.update(len(batch))
-        done = self.processes.merge(store.answers)
-        if any(key not in done for own in prompts.values() for key in own.values()):
+        done = self.processes.merge(store.records)
+        return [done.get(prompts[item.image][item.prompt]) for item in items]
+
+    def answer(self, folder: Path, settings: Mapping[str, Any] | None, items: Sequence[Item], tokens: int) -> Answered:
+        records = self.records(folder, settings, items, tokens)
+        if not all(records):
             raise TimeoutError("The time budget ran out. Finished answers are kept: run this again, or lower --limit.")
-        return [(item, done[prompts[item.image][item.prompt]]) for item in items]
+        return [(item, record["answer"]) for item, record in zip(items, records, strict=True) if record]
+
+
+def base_records(checked: list[Record]) -> list[Record]:
+    """What the self-check had before it cut is the base model's answer, unless the loop guard ended it."""
+    return [
+        {name: record[name] for name in ("key", "image", "prompt")} | {"answer": record["untrimmed"]}
+        for record in checked
+        if find_repeat(record["untrimmed"]) is None
+    ]
 
 
 def exported_settings(folder: Path) -> dict[str, Any]:

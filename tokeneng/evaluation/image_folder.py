@@ -9,20 +9,28 @@ from PIL import Image
 
 from .benchmarks.objects import image_key
 
+NOT_PHOTOS = {".eps", ".h5", ".hdf", ".mpeg", ".mpg", ".ps"}  # Pillow knows these, but cannot draw them alone.
+
 
 def folded(name: str) -> PurePosixPath:
     return PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").lower())
 
 
-def find_images(folder: Path, names: Iterable[str]) -> dict[str, Path]:
-    """By path, or else by COCO id or file name anywhere below the folder, in any letter case."""
+def list_images(folder: Path) -> list[Path]:
+    """The images anywhere below a folder. Hidden files, such as those that macOS adds, are none."""
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder. Pass the images' folder as --images.")
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN} - NOT_PHOTOS
+    return sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in suffixes and path.is_file())
+
+
+def find_images(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    """By path, or else by COCO id or file name anywhere below the folder, in any letter case."""
     found = {name: folder / name for name in names}
     if not (lost := [name for name, path in found.items() if not path.is_file()]):
         return found
-    index, suffixes = defaultdict(list), Image.registered_extensions()
-    for path in sorted(path for path in folder.rglob("*") if path.suffix.lower() in suffixes):
+    index = defaultdict(list)
+    for path in list_images(folder):
         for key in {folded(path.name).name, folded(path.name).stem, image_key(path.name).lower()}:
             index[key].append(path)
     missing = []

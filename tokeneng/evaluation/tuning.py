@@ -1,106 +1,48 @@
 """`tokeneng tune`."""
 
-import copy
-import random
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from .. import catalog
-from ..cards.presets import PRESET_FORMAT, resolve_shares
-from ..exporter.architecture import base_config, recognise
+from ..cards.presets import PRESET_FORMAT
 from ..exporter.export import export
 from ..files import write_json
 from .benchmarks import Paths, as_paths, open_benchmark
-from .benchmarks.base import SHORT_ANSWER, Benchmark, Item
+from .benchmarks.base import Benchmark, Item
+from .benchmarks.chair import PROMPT, Chair
 from .benchmarks.pope import YesNo
+from .calibration import calibrate, calibration_text
 from .evaluate import sample_images
 from .generating import Answerer, exported_settings
-from .image_folder import find_images
-from .statistics import Baseline
+from .image_folder import find_images, list_images
+from .trials import candidate_settings, measure, object_questions, search
 
-REPEAT_MARGIN = 5  # The points by which more captions than the base model's may repeat a sentence.
-
-
-def object_questions(items: Sequence[Item]) -> list[Item]:
-    """Like POPE's adversarial split: up to three objects that are there, and as many that often come with them."""
-    together: dict[str, Counter[str]] = {}
-    for item in items:
-        for name in item.truth:
-            together.setdefault(name, Counter()).update(item.truth)
-    questions = []
-    for item in items:
-        present = random.Random(item.image).sample(sorted(item.truth), min(3, len(item.truth)))
-        company = sum((together[name] for name in present), Counter())
-        absent = sorted(together.keys() - item.truth, key=lambda name: (-company[name], name))[: len(present)]
-        for name in present + absent:
-            text = f"Is there {'an' if name[0] in 'aeiou' else 'a'} {name} in the image?{SHORT_ANSWER}"
-            questions.append(Item(item.image, text, "yes" if name in item.truth else "no"))
-    return questions
+CALIBRATION_LEAVES = 2 / 3  # The share of the budget that is left for measuring, where there is truth.
 
 
-def judge(comparisons: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
-    """A candidate's gain in points (CHAIRs below the control, plus accuracy), and any reason to reject it."""
-    gains, rejected = [], None
-    for found in comparisons.values():
-        changes = {name: interval["change"] for name, interval in found["changes"].items()}
-        gains.append(-found["control"]["change"] if "control" in found else changes["accuracy"])
-        if "control" in found and (changes["repeating"] > REPEAT_MARGIN or changes["looping"] > REPEAT_MARGIN):
-            rejected = "it loops"
-        elif "control" in found and changes["chair_s"] < 0 and gains[-1] <= 0:
-            rejected = "it wins only by saying less"
-        elif "control" in found and changes["chair_s"] > 0 >= changes["recall"]:
-            rejected = "it hallucinates more"
-    return {"gain": sum(gains), "beats_base": not rejected and min(gains) >= 0 < sum(gains), "rejected": rejected}
+def open_truth(truth: Paths, synonyms: str | Path | None, limit: int | None, tokens: int | None) -> list[Benchmark]:
+    """The user's benchmark, and for captions also questions about the same objects."""
+    benchmark = open_benchmark("custom", truth, synonyms)
+    benchmark.items = sample_images(benchmark.items, limit)
+    if not benchmark.recall:
+        return [benchmark]
+    benchmark.max_new_tokens = tokens or benchmark.max_new_tokens
+    return [benchmark, YesNo(object_questions(benchmark.items))]
 
 
-class Trials:
-    """Compares settings with the base model on one part of the images."""
-
-    def __init__(self, answerer: Answerer, folder: Path, benchmarks: Sequence[Benchmark], images: set[str]) -> None:
-        self.answerer, self.folder, self.benchmarks = answerer, folder, []
-        self.baselines: dict[str, Baseline] = {}
-        for benchmark in map(copy.copy, benchmarks):
-            benchmark.items = [item for item in benchmark.items if item.image in images]
-            self.benchmarks += [benchmark] * bool(benchmark.items)
-
-    def run(self, settings: Mapping[str, Any]) -> dict[str, Any]:
-        comparisons = {}
-        for benchmark in self.benchmarks:
-            question = (benchmark.items, benchmark.max_new_tokens)
-            answered = self.answerer.answer(self.folder, settings, *question)
-            if benchmark.name not in self.baselines:
-                self.baselines[benchmark.name] = Baseline(benchmark, self.answerer.answer(self.folder, None, *question))
-            base = self.baselines[benchmark.name]
-            comparisons[benchmark.name] = base.compare(answered) | {"base": base.scores}
-        return {"settings": settings, **judge(comparisons), "results": comparisons}
-
-
-def candidate_settings(folder: Path, method: str, changes: Sequence[Mapping[str, Any]] | None) -> list[dict[str, Any]]:
-    """The model's defaults, then each change to them. Those that the user gives replace the whole list."""
-    defaults, found = exported_settings(folder), []
-    depth = recognise(base_config(folder), folder.name).depth
-    for change in changes or [{}, *catalog.method_facts(method)["candidates"]]:
-        settings = catalog.settings_class(method).parse(defaults | resolve_shares(change, depth), depth)
-        found += [one] if (one := {"method": method, **asdict(settings)}) not in found else []
-    return found
-
-
-def conclusion(best: Mapping[str, Any] | None, held_out: Mapping[str, Any] | None) -> str:
-    if best is None or held_out is None:
-        return "Nothing beat the base model: every setting was rejected, so no preset was written."
-    verdicts = ", ".join(f"{name}: {found['verdict']}" for name, found in held_out["results"].items())
-    if not best["beats_base"]:
-        return (
-            f"Nothing beat the base model. The preset holds the least harmful setting. On held-out images, {verdicts}."
-        )
-    if not held_out["beats_base"]:
-        return f"Nothing beat the base model on held-out images ({verdicts}). The preset holds the best on the others."
-    return f"The preset was ahead of the base model on both parts of the images. On the held-out part, {verdicts}."
+@contextmanager
+def scratch_export(model: str | Path, method: str, work: Path, revision: str | None) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory(prefix=".tuning-", dir=work) as scratch:
+        folder = Path(scratch) / method
+        try:
+            export(model, method, folder, revision=revision, link=True)
+        except (OSError, ValueError):  # The weights are on another disk, or need converting.
+            export(model, method, folder, revision=revision)
+        yield folder
 
 
 def tune(
@@ -108,7 +50,8 @@ def tune(
     method: str,
     *,
     images: str | Path,
-    truth: Paths,
+    truth: Paths = (),
+    share: float | None = None,
     output: str | Path | None = None,
     budget: float = 30,
     holdout: float = 0.3,
@@ -124,57 +67,48 @@ def tune(
     device: str | None = None,
     force: bool = False,
 ) -> dict[str, Any]:
-    """Try settings for `budget` minutes, check the best on held-out images, and write it as a preset."""
-    start, method = time.monotonic(), catalog.method_name(method)
-    preset, work = as_paths([output or f"{method}-preset.json", results])
+    """Try settings for `budget` minutes, check the best on held-out images, and write it as a preset.
+
+    The self-check's threshold is calibrated first, to deny `share` of the things. That needs no `truth`.
+    """
+    end, method = time.monotonic() + 60 * budget, catalog.method_name(method)
+    preset, work, root = as_paths([output or f"{method.replace('+', '-')}-preset.json", results, images])
     if preset.exists() and not force:
         raise FileExistsError(f"{preset} already exists. Pass --force to replace it, or choose another --output.")
-    benchmarks = [open_benchmark("custom", truth, synonyms)]
-    items = benchmarks[0].items = sample_images(benchmarks[0].items, limit)
-    if benchmarks[0].recall:
-        benchmarks[0].max_new_tokens = max_new_tokens or benchmarks[0].max_new_tokens
-        benchmarks.append(YesNo(object_questions(items)))
-    files = find_images(as_paths(images)[0], {item.image for item in items})
+    if share is not None and not (catalog.checks(method) and 0 <= share <= 1):
+        raise ValueError("--share is a number from 0 to 1, for --method check or a method with +check.")
+    benchmarks = open_truth(truth, synonyms, limit, max_new_tokens) if truth or not catalog.checks(method) else []
+    if benchmarks and method == catalog.CHECK and not benchmarks[0].recall:
+        raise ValueError("The self-check leaves answers to questions alone. Pass each image's objects as --truth.")
+    names = [item.image for item in benchmarks[0].items] if benchmarks else [str(path) for path in list_images(root)]
+    captions = sample_images([Item(name, PROMPT, None) for name in dict.fromkeys(names)], limit)
+    files = (
+        find_images(root, [item.image for item in captions])
+        if benchmarks
+        else {i.image: Path(i.image) for i in captions}
+    )
     if not (budget > 0 and 0 < holdout < 1 and len(files) >= 2):
         raise ValueError("Tuning needs two images or more, a --budget above 0, and a --holdout between 0 and 1.")
-    held = {item.image for item in sample_images(items, min(max(1, round(holdout * len(files))), len(files) - 1))}
     answerer = Answerer(work, files, batch_size=batch_size, longest_edge=longest_edge, device=device, dtype=dtype)
     for parent in (work, preset.parent):
         parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".tuning-", dir=work) as scratch:
-        try:
-            export(model, method, folder := Path(scratch) / method, revision=revision, link=True)
-        except (OSError, ValueError):  # The weights are on another disk, or need converting.
-            export(model, method, folder, revision=revision)
-        search, check = (Trials(answerer, folder, benchmarks, part) for part in (files.keys() - held, held))
-        todo, trials, end = candidate_settings(folder, method, candidates), [], start + 60 * budget
-        for settings in todo:
-            began = time.monotonic()
-            answerer.deadline = end
-            try:
-                trials.append(search.run(settings))
-            except TimeoutError:
-                if not trials:
-                    raise
-                break
-            if (
-                len(trials) == 1
-            ):  # The held-out check does the first trial's work on its own images, and needs that time.
-                end -= (time.monotonic() - began) * len(held) / (len(files) - len(held))
-        best = max((t for t in trials if not t["rejected"]), key=lambda t: (t["beats_base"], t["gain"]), default=None)
-        answerer.deadline = float("inf")
-        held_out = best and check.run(best["settings"])
-    found = {
-        "format_version": PRESET_FORMAT,
-        "method": method,
-        "settings": best and best["settings"],
-        "beats_base": bool(best and held_out and best["beats_base"] and held_out["beats_base"]),
-        "conclusion": conclusion(best, held_out),
-        "images": {"tuning": len(files) - len(held), "held_out": len(held)},
-        "untried": len(todo) - len(trials),
-        "held_out": held_out,
-        "trials": trials,
-    }
-    if best and not answerer.processes.rank:
+
+    found: dict[str, Any] = {"format_version": PRESET_FORMAT, "method": method, "trials": [], "untried": 0}
+    with scratch_export(model, method, work, revision) as folder:
+        settings = exported_settings(folder)
+        if catalog.checks(method):
+            answerer.deadline = end - 60 * budget * CALIBRATION_LEAVES * bool(benchmarks)
+            settings |= {} if share is None else {"share": share}
+            calibration = calibrate(answerer, folder, settings, captions, max_new_tokens or Chair.max_new_tokens)
+            settings |= {"threshold": calibration["threshold"]}
+            found |= {"settings": settings, "calibration": calibration, "conclusion": ""}
+        answerer.deadline = end
+        if benchmarks and method == catalog.CHECK and not candidates:
+            found |= measure(answerer, folder, benchmarks[0], settings)
+        elif benchmarks:
+            found |= search(answerer, folder, benchmarks, candidate_settings(folder, settings, candidates), holdout)
+    if "calibration" in found:
+        found["conclusion"] = f"{calibration_text(found['calibration'])} {found['conclusion']}".strip()
+    if found["settings"] and not answerer.processes.rank:
         write_json(preset, found)
-    return found | {"preset": str(preset) if best else None}
+    return found | {"preset": str(preset) if found["settings"] else None}

@@ -8,7 +8,7 @@ from .. import catalog
 from ..files import read_json
 from ..modeling.layout import Layout
 from ..modeling.settings import Depth, Settings
-from .bundle import class_prefix
+from .bundle import class_prefix, model_type
 from .conversions import Conversion, find_conversion
 
 # What transformers assumes for the layers, width and MLP width that a sparse config leaves out.
@@ -36,7 +36,7 @@ class Architecture:
     conversion: Conversion | None  # For a source in another layout than `config` describes.
 
     def modeling_file(self, method: str) -> str:
-        return f"modeling_{method}_{self.family}.py"
+        return f"modeling_{model_type(method, self.family)}.py"
 
     def export_config(self, settings: Settings) -> dict[str, Any]:
         module, prefix = (
@@ -45,7 +45,7 @@ class Architecture:
         )
         model = f"{prefix}ForConditionalGeneration"
         ours = {
-            "model_type": f"{settings.method}_{self.family}",
+            "model_type": model_type(settings.method, self.family),
             "architectures": [model],
             "auto_map": {"AutoConfig": f"{module}.{prefix}Config"} | dict.fromkeys(AUTO_MODELS, f"{module}.{model}"),
             "mitigation": {"method": settings.method, **asdict(settings)},
@@ -54,9 +54,9 @@ class Architecture:
 
 
 def base_config(folder: Path) -> dict[str, Any]:
-    """An export's config as its base model has it."""
+    """An export's config as its base model has it. Exports of version 0.1.0 may hold a `vocabulary`."""
     config = read_json(folder / "config.json")
-    config["model_type"] = config["model_type"].removeprefix(f"{config['mitigation']['method']}_")
+    config["model_type"] = config["model_type"].removeprefix(model_type(config["mitigation"]["method"], ""))
     return {k: v for k, v in config.items() if k not in ("architectures", "auto_map", "mitigation", "vocabulary")}
 
 

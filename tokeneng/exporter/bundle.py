@@ -130,6 +130,19 @@ def class_prefix(method: str, family: str) -> str:
     return method_class_name(method) + catalog.layout(family).title
 
 
+def model_type(method: str, family: str) -> str:
+    return f"{catalog.identifier(method)}_{family}"
+
+
+def generation_class(method: str) -> tuple[str, str]:
+    """The least that a method needs of `generate`, and its module."""
+    if catalog.checks(method):
+        return "CheckedGeneration", "check.generation"
+    if hasattr(catalog.settings_class(method), "stop_on_repeat"):
+        return "GuardedGeneration", "guarded"
+    return "Generation", "generation"
+
+
 def with_header(summary: str, body: str) -> str:
     """Put a docstring with a table of contents before a bundle."""
     lines = [(number, line) for number, line in enumerate(body.splitlines(), 1) if line.startswith(BANNER)]
@@ -142,21 +155,28 @@ def with_header(summary: str, body: str) -> str:
 def modeling_source(method: str, family: str) -> str:
     """The text of `modeling_<method>_<family>.py`."""
     title, prefix = catalog.layout(family).title, class_prefix(method, family)
-    names = {
-        "ChosenMethod": method_class_name(method),
-        "FamilyModel": f"Mitigated{title}",
-        "FamilyConfig": f"{title}Config",
+    first, family_module = catalog.first_method(method), f"families.{family}.model"
+    classes = {
+        "ChosenMethod": (method_class_name(first), f"methods.{first}.maths") if first else ("Method", "method"),
+        "ChosenGeneration": generation_class(method),
+        "FamilyModel": (f"Mitigated{title}", family_module),
+        "FamilyConfig": (f"{title}Config", family_module),
     }
-    origins = dict(zip(names.values(), [f"methods.{method}.maths", *[f"families.{family}.model"] * 2], strict=True))
+    origins = dict(classes.values())
     if processor := catalog.layout(family).processor:
-        origins[processor] = f"families.{family}.model"
-    names |= {
+        origins[processor] = family_module
+    names = {alias: name for alias, (name, _) in classes.items()} | {
         "ExportConfig": f"{prefix}Config",
         "ExportModel": f"{prefix}ForConditionalGeneration",
-        "export_type": f"{method}_{family}",
+        "export_type": model_type(method, family),
     }
-    summary = (
-        f"{title} with {catalog.method_facts(method)['title']} built in. Its settings are in config.json.\n\n"
-        "The section that cites the paper is the method. The others run a stock model's modules so that it can act."
+    guide = ["The section that cites the paper is the method."] * bool(first)
+    guide += ["The self-check begins at the class CheckedGeneration."] * catalog.checks(method)
+    summary = "\n".join(
+        [
+            f"{title} with {catalog.method_facts(method)['title']} built in. Its settings are in config.json.\n",
+            *guide,
+            "The other sections run a stock model's modules so that it can act.",
+        ]
     )
     return with_header(summary, link("requirement", {}, {}).lstrip() + "\n" + link("checkpoint", names, origins))

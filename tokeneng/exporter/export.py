@@ -11,11 +11,13 @@ from .. import catalog
 from ..cards.card import render_card
 from ..cards.presets import choose_settings
 from ..files import read_json, replace_text, write_json
+from ..modeling import check
+from ..modeling.check.things import WORD_LIST
 from ..modeling.settings import Settings, unknown
 from .architecture import Architecture, recognise
 from .bundle import modeling_source
 from .manifest import CARD, Manifest
-from .processing import complete_processor, copy_small_files, pack_vocabulary
+from .processing import check_text_files, complete_processor, copy_small_files
 from .shards import Shards, check_shards, find_shards
 from .source import Source, find_source
 from .staging import check_output, staged
@@ -69,10 +71,10 @@ class Recipe:
         if architecture.conversion:
             architecture.conversion.write_processor(folder)
         complete_processor(folder, architecture, settings.method)
-        config, guard = architecture.export_config(settings), getattr(settings, "stop_on_repeat", None)
-        if guard or guard is not None and (folder / "tokenizer.json").exists():
-            config["vocabulary"] = pack_vocabulary(folder)
-        write_json(folder / "config.json", config)
+        check_text_files(folder, settings)
+        if settings.checks:
+            shutil.copyfile(Path(check.__file__).with_name(WORD_LIST), folder / WORD_LIST)
+        write_json(folder / "config.json", architecture.export_config(settings))
         modeling = modeling_source(settings.method, architecture.family)
         replace_text(folder / architecture.modeling_file(settings.method), modeling)
         replace_text(
@@ -164,7 +166,7 @@ def export(
                 return folder / name if (folder / name).exists() else source.path(name)
 
             return publish(manifest, locate, push_to_hub, public, overwrite_repo, dry_run)
-    target = Path(output or f"{source.name}-{method}").expanduser().resolve()
+    target = Path(output or f"{source.name}-{method.replace('+', '-')}").expanduser().resolve()
     check_output(target, source.folder, force)
     with staged(target, force) as folder:
         manifest = recipe.write(folder, push_to_hub or target.name, "link" if link else "copy")

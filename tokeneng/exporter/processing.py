@@ -1,13 +1,13 @@
-"""The processor's and the tokenizer's files, and the vocabulary that the loop guard reads."""
+"""The processor's and the tokenizer's files."""
 
-import base64
-import json
 import re
 import shutil
-import zlib
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from ..files import fill_in, read_json, write_json
+from ..modeling.settings import Settings
 from .architecture import Architecture, without_foreign_keys
 from .source import Source
 
@@ -17,7 +17,8 @@ PROCESSOR_FILE = re.compile(
 )
 # Files that can change what a checkpoint loads as.
 LOADABLE = re.compile(
-    rf"(pytorch_)?model[^/]*\.(safetensors|bin|json|py)|adapter_[^/]*|custom_generate/.*|{PROCESSOR_FILE.pattern}"
+    rf"(pytorch_)?model[^/]*\.(safetensors|bin|json|py)|adapter_[^/]*|custom_generate/.*|things\.txt"
+    rf"|{PROCESSOR_FILE.pattern}"
 )
 CONFIGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
@@ -33,30 +34,48 @@ def copy_small_files(source: Source, folder: Path) -> None:
             write_json(folder / name, clean)
 
 
+def swap_classes(config: dict[str, Any], swaps: Mapping[str, str]) -> dict[str, Any]:
+    """A processor's config with other classes named. They read no video, so its settings go."""
+    swapped = dict(config)
+    for key, value in config.items() if swaps else ():
+        if key == "video_processor":
+            del swapped[key]
+        elif key == "image_processor":
+            swapped[key] = swap_classes(value, swaps)
+        elif key in ("processor_class", "image_processor_type"):
+            swapped[key] = swaps.get(value, value)
+    return swapped
+
+
 def complete_processor(folder: Path, architecture: Architecture, method: str) -> None:
     """Add what older saves leave out. Without it AutoProcessor gives a bare tokenizer, or miscounts image tokens."""
     if not any((folder / name).exists() for name in CONFIGS[1:]) or not (folder / CONFIGS[0]).exists():
         raise ValueError("The source lacks its processor's files. Add them with `processor.save_pretrained(folder)`.")
+    for path in (folder / name for name in CONFIGS if (folder / name).exists()):
+        if (swapped := swap_classes(content := read_json(path), architecture.layout.processor_swaps)) != content:
+            write_json(path, swapped)
     defaults = architecture.layout.processor_defaults(architecture.config)
     if own := architecture.layout.processor:
         defaults["auto_map"] = {"AutoProcessor": architecture.modeling_file(method).removesuffix("py") + own}
     fill_in(folder / "processor_config.json", defaults)
 
 
-def pack_vocabulary(folder: Path) -> str:
-    """Each token's text as it reads inside an answer, in the form that `unpack_vocabulary` takes."""
+def check_text_files(folder: Path, settings: Settings) -> None:
+    """The loop guard and the self-check read answers with the tokenizer, and the check asks in the chat template."""
     from tokenizers import Tokenizer
 
+    if not (settings.checks or getattr(settings, "stop_on_repeat", False)):
+        return
     try:
-        tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception:  # The library raises nothing narrower.
         raise ValueError(
-            "The loop guard needs the source's tokenizer.json, which is missing or damaged. "
-            "Add it with `tokenizer.save_pretrained(folder)`, or pass --set stop_on_repeat=false."
+            f"The {'self-check' if settings.checks else 'loop guard'} needs the source's tokenizer.json, which is "
+            "missing or damaged. Add it with `tokenizer.save_pretrained(folder)`"
+            + ("." if settings.checks else ", or pass --set stop_on_repeat=false.")
         ) from None
-    anchor = tokenizer.encode("a", add_special_tokens=False).ids  # A token decoded alone loses its leading space.
-    start, tokens = len(tokenizer.decode(anchor)), range(max(tokenizer.get_vocab().values()) + 1)
-    texts = [tokenizer.decode([*anchor, token])[start:] for token in tokens]
-    # Pieces of a character all decode to U+FFFD, and must not compare equal.
-    texts = [text.replace("\ufffd", f"\ufffd{token}\ufffd") for token, text in enumerate(texts)]
-    return base64.b64encode(zlib.compress(json.dumps(texts, separators=(",", ":")).encode())).decode()
+    configs = [read_json(folder / name) for name in CONFIGS if (folder / name).exists()]
+    if settings.checks and not (any(folder.glob("chat_template.*")) or any(c.get("chat_template") for c in configs)):
+        raise ValueError(
+            "The self-check needs a chat template, and the source has none. Add chat_template.jinja to it."
+        )

@@ -78,6 +78,14 @@ class Tape(DynamicLayer):
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.move_rows(lambda buffer: buffer.repeat_interleave(repeats, dim=0))
 
+    def forget(self, count: int) -> None:
+        """Drop the newest slots."""
+        self.length = self.get_seq_length() - count
+        if self.is_compileable:
+            self.cursor.fill_(self.length)
+            self.values[:, :, self.length :] = 0
+        self.expose()
+
     def crop(self, *_: Any) -> None:
         raise ValueError("A mitigated model's cache cannot be cropped. Keep a copy.deepcopy of it to return to.")
 
@@ -112,7 +120,10 @@ class Track:
 
 
 class Request:
-    """The method in force and its tracks: `main`, `pruned` from the method's cut on, and `contrast`."""
+    """The method in force and its tracks: `main`, `pruned` from the method's cut on, and `contrast`.
+
+    Where the self-check follows a cut, the keys of `unpruned` are the hidden states that reached the cut.
+    """
 
     def __init__(self, method: Method, cache: Any = None) -> None:
         self.method = method
@@ -138,14 +149,25 @@ class Request:
             "contrast": range(depth if self.method.contrasts else 0),
         }
         self.tracks = {k: Track(Tape(static), {i: Tape(static) for i in span}) for k, span in spans.items() if span}
+        if cut < depth and self.method.settings.checks:
+            self.tracks["unpruned"] = Track(Tape(static), {})
         tapes = [tape for track in self.tracks.values() for tape in track.tapes.values()]
         tapes[0].followers = tapes[depth:] + [track.slots for track in self.tracks.values()]
         cache.layers, cache.request = tapes[:depth], self
 
+    def all_tapes(self) -> list[Tape]:
+        return [tape for track in self.tracks.values() for tape in (track.slots, *track.tapes.values())]
+
     def make_room(self) -> None:
-        for track in self.tracks.values():
-            for tape in (track.slots, *track.tapes.values()):
-                tape.append(tape.keys[:, :, :0], tape.values[:, :, :0], False, self.room)
+        for tape in self.all_tapes():
+            tape.append(tape.keys[:, :, :0], tape.values[:, :, :0], False, self.room)
+
+    def forget_answer(self) -> None:
+        """Return to the end of the newest prompt."""
+        count = self.tracks["main"].slots.get_seq_length() - self.prompt_end
+        for tape in self.all_tapes():
+            tape.forget(count)
+        self.answering = False
 
     def begin_prompt(self, length: int, attention_mask: Tensor | None) -> None:
         """Forget what the mask newly hides: the padding that followed the rows whose answers ended early."""

@@ -1,11 +1,12 @@
 """The classes that config.json names.
 
-The exporter puts a method and a family in place of the three aliases, and renames the classes after them.
+The exporter puts a method, a way to generate and a family in place of the aliases, and renames the classes after them.
 """
 
 from transformers import PreTrainedConfig as FamilyConfig
 
 from .compat import inherit_key_names
+from .generation import Generation as ChosenGeneration
 from .method import Method as ChosenMethod
 from .model import MitigatedModel as FamilyModel
 from .model import MitigationConfig
@@ -17,9 +18,10 @@ class ExportConfig(MitigationConfig, FamilyConfig):
     model_type = "export_type"
 
 
-class ExportModel(FamilyModel):
+class ExportModel(ChosenGeneration, FamilyModel):
     config_class = ExportConfig
     method_class = ChosenMethod
+    settings_class = ChosenGeneration.extend_settings(ChosenMethod.settings_class)
 
 
 inherit_key_names(ExportModel)

@@ -13,6 +13,10 @@ from .tokens import Picture, Tokens, last_true, number
 ALL = slice(None)
 
 
+def attention_window(decoder: Any) -> int | None:
+    return decoder.config.sliding_window if decoder.config.model_type == "mistral" else None
+
+
 @dataclass
 class DecoderLoop:
     """One call's run through the layers."""
@@ -28,7 +32,7 @@ class DecoderLoop:
 
     @property
     def window(self) -> int | None:
-        return self.decoder.config.sliding_window if self.decoder.config.model_type == "mistral" else None
+        return attention_window(self.decoder)
 
     def open_view(self, name: str, tokens: Tokens, steer: bool, borrowed: int = 0) -> View:
         """Record new tokens on a track, and work out what they attend to."""
@@ -109,6 +113,8 @@ class DecoderLoop:
         upper, tokens = range(method.cut, method.depth.decoder), tokens._replace(embeds=hidden)
         if not upper:
             return hidden, None
+        if "unpruned" in tracks:
+            tracks["unpruned"].slots.append(hidden[:, None], hidden[:, None, :, :1], self.generated, self.request.room)
         if not pictures:
             return self.run_layers("pruned", upper, tokens, None, steer), None
         pruned, columns = method.restructure(self, tokens, pictures, labelled)

@@ -1,33 +1,55 @@
-"""The method's part in `generate`: its scores, its stopping criteria and the request's cache."""
+"""The method's part in `generate`: its scores and the request's cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, StoppingCriteriaList
+from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.cache_utils import DynamicCache, StaticCache
 
 from .cache import find_request
 from .compat import CACHE
 from .questions import answer_rows, encode_questions
+from .settings import Settings
 from .tokens import Picture
 
 IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes")
+LATER_ARGUMENTS = ("prefix_allowed_tokens_fn", "synced_gpus", "assistant_model", "streamer")
 
 
 @dataclass
 class Turn:
     """What one `generate` call adds to its cache."""
 
-    answer_start: int
+    prompt: Tensor
     length: int  # How many of the prompt's tokens are new to the cache.
     pictures: list[list[Picture]]
-    request: Any = None
+    criteria: list[Any]
+    watchers: list[Any] = field(default_factory=list)  # Logits processors that see the logits before all others.
+    request: Any = None  # These two are known once the stock `generate` has begun.
+    config: Any = None
+
+    def answers(self, sequences: Tensor) -> list[list[int]]:
+        return sequences[:, self.prompt.shape[1] :].tolist()
+
+    def prompt_rows(self, count: int) -> list[int]:
+        """Which prompt each of `count` beams or returned sequences answers."""
+        return [index * len(self.prompt) // count for index in range(count)]
+
+    def has_image(self) -> list[bool]:
+        """For each prompt, once the model has read it. Earlier turns count."""
+        rows = self.request.tracks["main"].has_image()
+        return rows[:: len(rows) // len(self.prompt)].tolist()
 
 
 class Generation(GenerationMixin):
+    @staticmethod
+    def extend_settings(settings_class: type[Settings]) -> type[Settings]:
+        """The checkpoint's settings, given its method's."""
+        return settings_class
+
     @torch.no_grad()
     def generate(
         self,
@@ -36,11 +58,10 @@ class Generation(GenerationMixin):
         logits_processor: Any = None,
         stopping_criteria: Any = None,
         *args: Any,
-        stop_on_repeat: bool | None = None,
         pictures: list[list[Picture]] | None = None,
         **kwargs: Any,
     ) -> Any:
-        """The stock `generate` with the mitigation. `stop_on_repeat` switches the loop guard for this call."""
+        """The stock `generate` with the mitigation."""
         self.check_call(mask := kwargs.get("attention_mask"), kwargs)
         input_ids = kwargs.pop("input_ids", inputs)
         if input_ids is None or kwargs.get("custom_generate") or kwargs.get("cache_implementation") == "paged":
@@ -51,12 +72,19 @@ class Generation(GenerationMixin):
         if length < 1:
             raise ValueError("The cache already holds this whole prompt. Pass the conversation with its new tokens.")
         images = {name: kwargs.pop(name, None) for name in IMAGE_INPUTS}
-        turn = Turn(
-            input_ids.shape[1], length, self.read_images(input_ids, length, **images) if pictures is None else pictures
-        )
-        criteria = StoppingCriteriaList(stopping_criteria or [])
-        criteria += self.current_method().stopping_criteria(self.config, turn, stop_on_repeat)
-        return super().generate(input_ids, generation_config, logits_processor, criteria, *args, turn=turn, **kwargs)
+        if pictures is None:
+            pictures = self.read_images(input_ids, length, **images)
+        turn = Turn(input_ids, length, pictures, list(stopping_criteria or []))
+        kwargs.update(zip(LATER_ARGUMENTS, args, strict=False))
+        return self.take_turn(turn, generation_config=generation_config, logits_processor=logits_processor, **kwargs)
+
+    def take_turn(self, turn: Turn, **options: Any) -> Any:
+        if options.pop("stop_on_repeat", None):
+            raise ValueError("The loop guard is part of PAINT, PAI and the self-check. Leave out `stop_on_repeat`.")
+        if options.pop("check", None):
+            raise ValueError("The self-check is off, or this checkpoint has none. Export with --method check.")
+        criteria = StoppingCriteriaList(turn.criteria)
+        return super().generate(turn.prompt, stopping_criteria=criteria, turn=turn, **options)
 
     def ask(self, processor: Any, images: Any, prompts: Sequence[str], **options: Any) -> list[str]:
         """Answer each prompt about the same image or list of images, reading them once. `options` go to `generate`."""
@@ -64,7 +92,7 @@ class Generation(GenerationMixin):
         ids, mask = inputs.pop("input_ids"), inputs.pop("attention_mask")
         with torch.no_grad():
             options["pictures"] = self.read_images(ids[:1], **inputs) * len(prompts)
-        return answer_rows(self, processor, ids, mask, **options)
+        return answer_rows(self, processor, ids, mask, **options)[0]
 
     def _prepare_cache_for_generation(
         self, config: Any, model_kwargs: dict[str, Any], mode: Any, *a: Any, **k: Any
@@ -87,11 +115,14 @@ class Generation(GenerationMixin):
 
     def _get_logits_processor(self, **arguments: Any) -> Any:
         config, cache = arguments["generation_config"], arguments["model_kwargs"][CACHE]
-        request = arguments["model_kwargs"]["turn"].request = find_request(cache, self.current_method())
+        turn = arguments["model_kwargs"]["turn"]
+        turn.request = request = find_request(cache, self.current_method())
+        turn.config = config
         room = config.max_length - arguments["input_ids_seq_length"]
         request.room = room if isinstance(cache, StaticCache) else min(room, 128)
         others = super()._get_logits_processor(**arguments)
-        return request.method.wrap_processors(request, others, beams=(config.num_beams or 1) > 1)
+        processors = request.method.wrap_processors(request, others, beams=(config.num_beams or 1) > 1)
+        return LogitsProcessorList([*turn.watchers, *processors])
 
     def prepare_inputs_for_generation(
         self, input_ids: Tensor, turn: Turn | None = None, is_first_iteration: bool = False, **kwargs: Any

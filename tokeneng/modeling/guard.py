@@ -1,11 +1,9 @@
 """The loop guard, which ends an answer at its first repeated sentence."""
 
-import base64
-import functools
-import json
 import re
-import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+
+Decode = Callable[[Sequence[int]], str]
 
 
 def find_repeat(text: str) -> int | None:
@@ -31,19 +29,13 @@ def find_repeat(text: str) -> int | None:
     return None
 
 
-@functools.lru_cache(maxsize=4)
-def unpack_vocabulary(packed: str) -> dict[int, str]:
-    """Each token's text, which config.json stores as compressed JSON because `generate` has no tokenizer."""
-    return dict(enumerate(json.loads(zlib.decompress(base64.b64decode(packed)))))
-
-
-def is_looping(answer: Sequence[int], vocabulary: dict[int, str]) -> bool:
+def is_looping(answer: Sequence[int], decode: Decode) -> bool:
     """Whether an answer's newest token completes a repeated sentence."""
-    if not any(mark in vocabulary.get(token, "") for token in answer[-2:] for mark in ".!?"):
-        return False
-    return find_repeat("".join(vocabulary.get(token, "") for token in answer)) is not None
+    return bool(set(decode(answer[-2:])) & set(".!?")) and find_repeat(decode(answer)) is not None
 
 
-def stop_reason(answer: Sequence[int], vocabulary: dict[int, str], end_tokens: Sequence[int]) -> str | None:
-    """Why an answer's newest token ends it, if it does. An empty `vocabulary` turns the guard off."""
-    return "loop_guard" if is_looping(answer, vocabulary) else "end" if answer[-1] in end_tokens else None
+def stop_reason(answer: Sequence[int], decode: Decode | None, end_tokens: Sequence[int]) -> str | None:
+    """Why an answer's newest token ends it, if it does. Without `decode` the guard is off."""
+    if decode and is_looping(answer, decode):
+        return "loop_guard"
+    return "end" if answer[-1] in end_tokens else None

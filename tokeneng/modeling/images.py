@@ -18,6 +18,7 @@ class ImageReading:
     device: torch.device
     current_method: Any
     plan_images: ClassVar[Any]  # The family's function, as described in `Layout`.
+    image_closing = ""  # What the processor writes after an image's last visual token.
 
     @property
     def feature_layer(self) -> int:

@@ -43,3 +43,4 @@ class Layout:
     towers: Mapping[str, int]  # The vision model types that work, the default first, each with its default depth.
     refused: Mapping[str, str] = field(default_factory=dict)  # Methods and formats that cannot work, with the reason.
     processor: str | None = None  # A processor class in its model.py, where transformers has none.
+    processor_swaps: Mapping[str, str] = field(default_factory=dict)  # Classes to name in place of the source's.

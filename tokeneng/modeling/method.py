@@ -48,8 +48,3 @@ class Method:
     def wrap_processors(self, request: Any, others: Any, beams: bool) -> Any:
         """The logits processors for `generate`, given those that it would use."""
         return others
-
-    def stopping_criteria(self, config: Any, turn: Any, stop_on_repeat: bool | None) -> list[Any]:
-        if stop_on_repeat:
-            raise ValueError("The loop guard is part of PAINT and PAI, while they are on. Leave out `stop_on_repeat`.")
-        return []

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from transformers import GenerationMixin
 from transformers.cache_utils import DynamicCache
 from transformers.modeling_outputs import CausalLMOutputWithPast
 
@@ -14,7 +15,6 @@ from .attention import Attention
 from .cache import Request, find_request
 from .compat import CACHE
 from .decoder import DecoderLoop
-from .generation import Generation
 from .images import ImageReading
 from .method import Method
 from .settings import Depth, Settings
@@ -40,9 +40,6 @@ class MitigationConfig:
             value = {**getattr(self, name, {}), **value}
         super().__setattr__(name, value)
 
-    def __repr__(self) -> str:
-        return super().__repr__().replace(getattr(self, "vocabulary", "..."), "...")
-
 
 def shared_columns(input_ids: Tensor, tokens: Tokens, pictures: list[list[Picture]]) -> int:
     """How many leading columns are the same in all rows, as with beams or questions about one image."""
@@ -57,10 +54,11 @@ def check_positions(tokens: Tokens) -> None:
         raise ValueError("`position_ids` start again within a row. Give each sequence a row of its own.")
 
 
-class MitigatedModel(Generation, ImageReading):
+class MitigatedModel(ImageReading, GenerationMixin):
     """Runs a stock model's own modules through a loop in which the method can act."""
 
     method_class: ClassVar[type[Method]]
+    settings_class: ClassVar[type[Settings]]
     base_model_type: ClassVar[str]
     # These would replace the attention, and the mitigation with it.
     _supports_flash_attn = _supports_flex_attn = _supports_attention_backend = False
@@ -100,7 +98,7 @@ class MitigatedModel(Generation, ImageReading):
         depth = Depth(self.config.text_config.num_hidden_layers, self.config.vision_config.num_hidden_layers)
         if id(self) in DISABLED.get():
             return Method(Settings(), depth, self.feature_layer)
-        settings = self.method_class.settings_class.parse(self.config.mitigation, depth)
+        settings = self.settings_class.parse(self.config.mitigation, depth)
         return self.method_class(settings, depth, self.feature_layer)
 
     def check_call(self, attention_mask: Tensor | None, options: Mapping[str, Any]) -> None:

@@ -39,10 +39,12 @@ def encode_questions(processor: Any, images: Any, prompts: Sequence[str]) -> dic
     return {**inputs, **pad_rows(rows, processor.tokenizer.pad_token_id or 0, after_prefix=True)}
 
 
-def answer_rows(model: Any, processor: Any, input_ids: Any, attention_mask: Any, **options: Any) -> list[str]:
-    """The text that `generate` adds to each padded row."""
+def answer_rows(
+    model: Any, processor: Any, input_ids: Any, attention_mask: Any, **options: Any
+) -> tuple[list[str], Any]:
+    """The text that `generate` adds to each padded row, and its whole output."""
     if model.device.type != "meta":
         input_ids, attention_mask = input_ids.to(model.device), attention_mask.to(model.device)
-    output = model.generate(input_ids, attention_mask=attention_mask, **options | {"return_dict_in_generate": False})
-    answers = processor.batch_decode(output[:, input_ids.shape[1] :], skip_special_tokens=True)
-    return [answer.strip() for answer in answers]
+    output = model.generate(input_ids, attention_mask=attention_mask, **options | {"return_dict_in_generate": True})
+    answers = processor.batch_decode(output.sequences[:, input_ids.shape[1] :], skip_special_tokens=True)
+    return [answer.strip() for answer in answers], output

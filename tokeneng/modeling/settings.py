@@ -29,15 +29,16 @@ def unknown(what: str, name: object, choices: Iterable[str]) -> str:
 
 def check_value(name: str, value: Any, rule: Mapping[str, Any]) -> None:
     kind, low, high = rule["kind"], rule["low"], rule["high"]
-    bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+    bounds = "" if low == -math.inf else f" of at least {low}" if high == math.inf else f" from {low} to {high}"
     if kind is bool:
         valid, wanted = type(value) is bool, "true or false"
     elif kind is list:
         valid = type(value) in (list, tuple) and bool(value) and all(type(v) is int and low <= v for v in value)
-        wanted = f"a list of whole numbers {bounds}"
+        wanted = f"a list of whole numbers{bounds}"
     else:
-        valid = type(value) is not bool and isinstance(value, (int, kind)) and low <= value <= min(high, 2**53)
-        wanted = f"a {'whole' if kind is int else 'finite'} number {bounds}"
+        valid = type(value) is not bool and isinstance(value, (int, kind))
+        valid = valid and max(low, -(2**53)) <= value <= min(high, 2**53)
+        wanted = f"a {'whole' if kind is int else 'finite'} number{bounds}"
     if not valid:
         raise ValueError(f"Setting '{name}' must be {wanted}, not {value!r}.")
 
@@ -52,6 +53,7 @@ class Settings:
     """What config.json holds under `mitigation`."""
 
     method: ClassVar[str] = "none"
+    checks: ClassVar[bool] = False  # Whether the self-check follows the method.
 
     @classmethod
     def parse(cls, values: Mapping[str, Any], depth: Depth) -> "Settings":

@@ -27,7 +27,8 @@ def meta_model(folder: Path, dtype: torch.dtype) -> Any:
     method_class = getattr(import_module(f"{MODELING}.methods.{method}.maths"), method_class_name(method))
     config = parent.config_class.from_dict(base | {"mitigation": settings})
     with torch.device("meta"):
-        model = type("Export", (parent,), {"method_class": method_class, "__module__": parent.__module__})(config)
+        members = {"method_class": method_class, "settings_class": method_class.settings_class}
+        model = type("Export", (parent,), members | {"__module__": parent.__module__})(config)
     for module in model.modules():  # The one buffer that a tower has, and that no file holds.
         if torch.is_tensor(getattr(module, "position_ids", None)):
             module.position_ids = torch.arange(module.position_ids.shape[1])[None]

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..chat import check_decoding, encode_chat
-from ..guard import stop_reason, unpack_vocabulary
+from ..guard import stop_reason
 from ..layout import deal_images
 from ..photos import open_photo
+from ..spelling import Spelling
 from .sessions import BoundDecoder, check_files, open_session
 
 CACHE_ROOM = 128  # The cache grows by this many slots at a time, because the method's attention reads unused ones too.
@@ -61,7 +62,6 @@ class BaseRunner:
         if self.facts["guided"]:
             self.graphs["guidance"] = open_session(folder / "guidance.onnx", "cpu", 1)
         self.processor = load_processor(folder)
-        self.packed_vocabulary = json.loads((folder / "config.json").read_bytes()).get("vocabulary")
         path = folder / "generation_config.json"
         ends = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
         self.end_tokens = np.ravel(self.config.text_config.eos_token_id if ends is None else ends).tolist()
@@ -145,13 +145,13 @@ class BaseRunner:
         """Each new token. With the last comes why the answer ends: "end", "loop_guard" or "max_new_tokens"."""
         check_decoding(max_new_tokens, temperature, top_p)
         guarded = images and stop_on_repeat and self.facts["mitigation"].get("stop_on_repeat")
-        vocabulary = unpack_vocabulary(self.packed_vocabulary) if guarded else {}
+        decode = Spelling(self.processor.tokenizer).decode if guarded else None
         generator = np.random.default_rng(seed)
         answer: list[int] = []
         for scores in self.scores(self.encode(images, prompt), answer, max_new_tokens):
             answer.append(choose_token(scores, temperature, top_p, generator))
             at_limit = "max_new_tokens" if len(answer) == max_new_tokens else None
-            reason = stop_reason(answer, vocabulary, self.end_tokens) or at_limit
+            reason = stop_reason(answer, decode, self.end_tokens) or at_limit
             yield answer[-1], reason
             if reason:
                 return

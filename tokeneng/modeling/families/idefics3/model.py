@@ -12,9 +12,11 @@ from ...vision import run_tower
 from .layout import plan_tiles
 
 
-class MitigatedIdefics3(MitigatedModel, Idefics3ForConditionalGeneration):
-    base_model_type, config_class = "idefics3", Idefics3Config
+class TiledVision(MitigatedModel):
+    """The vision side of Idefics3 and its descendants."""
+
     plan_images = staticmethod(plan_tiles)
+    image_closing = "<fake_token_around_image>"
 
     @property
     def text_decoder(self) -> Any:
@@ -28,3 +30,8 @@ class MitigatedIdefics3(MitigatedModel, Idefics3ForConditionalGeneration):
         blocks = (-1, side // block, block, side // block, block)
         merged = {layer: values.reshape(blocks).mean(dim=(2, 4)).flatten(1) for layer, values in saliency.items()}
         return self.model.connector(tower.post_layernorm(states[depth])), merged
+
+
+class MitigatedIdefics3(TiledVision, Idefics3ForConditionalGeneration):
+    base_model_type = "idefics3"
+    config_class = Idefics3Config

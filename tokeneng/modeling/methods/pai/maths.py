@@ -1,13 +1,11 @@
 """PAI (Liu et al., arXiv 2407.21771): boost attention to the image, and guide away from the text-only answer."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...attention import Attention, attention_scores, grouped_product, masked_softmax
-from ...guard import is_looping, unpack_vocabulary
 from ...guidance import Guided
 from ...settings import Depth
 from ...tokens import Picture, Tokens
@@ -28,21 +26,8 @@ class BoostAttention(Attention):
         return boosted_attention(query, keys, values, mask, gains)
 
 
-@dataclass(eq=False)
-class LoopGuard:
-    """Stops each row or beam that has an image when its answer repeats a sentence."""
-
-    turn: Any
-    vocabulary: dict[int, str]
-
-    def __call__(self, input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        looping = [is_looping(answer, self.vocabulary) for answer in input_ids[:, self.turn.answer_start :].tolist()]
-        guarded = self.turn.request.tracks["main"].has_image().to(input_ids.device)
-        return guarded.new_tensor(looping) & guarded.repeat_interleave(len(looping) // len(guarded))
-
-
 class Boost(Guided):
-    """The boost, the guidance and the loop guard, for whichever gains `prepare` gives."""
+    """The boost and the guidance, for whichever gains `prepare` gives."""
 
     attention_class = BoostAttention
 
@@ -58,13 +43,6 @@ class Boost(Guided):
     def score(self, logits: Tensor, references: Tensor) -> Tensor:
         with_image, without = logits.log_softmax(dim=-1), references[:, 0].log_softmax(dim=-1)
         return without + self.settings.gamma * (with_image - without)
-
-    def stopping_criteria(self, config: Any, turn: Any, stop_on_repeat: bool | None) -> list[Any]:
-        if not (self.settings.stop_on_repeat if stop_on_repeat is None else stop_on_repeat):
-            return []
-        if not hasattr(config, "vocabulary"):
-            raise ValueError("This checkpoint was exported without the loop guard. Pass stop_on_repeat=False.")
-        return [LoopGuard(turn, unpack_vocabulary(config.vocabulary))]
 
 
 class Pai(Boost):

@@ -1,0 +1,192 @@
+"""The self-check's reading and cutting of text, with no model."""
+
+import random
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tokeneng.modeling import check
+from tokeneng.modeling.check.review import PAGE_QUESTION, Reviewer
+from tokeneng.modeling.check.scope import asks_for_description
+from tokeneng.modeling.check.sentences import finished_part
+from tokeneng.modeling.check.things import WORD_LIST, read_word_list
+
+WORDS = Path(check.__file__).with_name(WORD_LIST)
+KINDS = read_word_list(WORDS.read_text(encoding="utf-8"))
+
+
+def reviewer(denied, page=False, **options):
+    def ask(questions):
+        no = [re.search(rf"there (an? )?({denied}) in", one) or one == PAGE_QUESTION and not page for one in questions]
+        return [-20.0 if is_no else 20.0 for is_no in no]
+
+    return Reviewer(KINDS, 0.0, ask, **options)
+
+
+def review(marked, denied, **options):
+    """A "¦" marks where the model could have written a full stop."""
+    stops = {match.start() - index for index, match in enumerate(re.finditer("¦", marked))}
+    return reviewer(denied, **options).review(marked.replace("¦", ""), stops)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("A man holds a tennis racket at a train station.", ["man", "tennis racket"]),
+        ("There is a white sink, and the boats sink.", ["sink", "boats"]),
+        ("The woman's dog stands by two knives and some children.", ["woman", "dog", "knives", "children"]),
+        ("A man faces the camera in the foreground of the image.", ["man"]),
+        ("The vase is made of glass, and there are no flowers or books.", ["vase"]),
+        ('A sign "Dog and Duck" is above the door.', ["door"]),
+        ("The poster on the wall says bring a bottle.", ["wall"]),
+        ("A cake is shaped like a train.", ["cake"]),
+        ("It is the bus to Elephant Castle.", ["bus"]),
+        ("It has:\n- **Sink**: a white one\n- **Microwave:** old", ["sink", "microwave"]),
+    ],
+)
+def test_things_found(text, names):
+    assert [thing.name for thing in review(text, "").things if thing.name not in ("sign", "poster")] == names
+
+
+def test_questions_are_grammatical_and_asked_once():
+    judge = reviewer("")
+    judge.review("There is an apple, broccoli, two buses, people and a glass. The apple is by a uniform.", ())
+    things = ["Is there an apple", "Is there broccoli", "Are there buses", "Are there people", "Is there a glass"]
+    assert list(judge.odds)[1:] == [f"{thing} in the image?" for thing in [*things, "Is there a uniform"]]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("It is a piece of furniture¦, possibly a sofa¦ or a cat¦.", "It is a piece of furniture, possibly a sofa."),
+        ("The wall has various items¦, including a cat¦.", "The wall has various items."),
+        ("The room has a cup¦, a cat¦, and a fork¦.", "The room has a cup and a fork."),
+        ("The room has a cup¦, a fork¦, and a cat¦.", "The room has a cup and a fork."),
+        ("The room has a cat¦, a cup¦, a bed, and a fork¦ by it.", "The room has a cup, a bed, and a fork by it."),
+        ("We see a man with a hat¦ and a cat¦ on his lap.", "We see a man with a hat."),
+        ("It is day. There are cats¦ and a dog¦.", "It is day."),
+        ("It is day. The box has a red, white, and blue cat¦.", "It is day."),
+        ("It is day. A cat and a dog are asleep.", "It is day."),
+        ("It is day. There is a dog between a cat and a bed.", "It is day."),
+        ("The dog is on a bed¦ (an old one¦ with a cat).", "The dog is on a bed."),
+        ("It is day. The dog is next to¦ a cat.", "It is day."),
+        (
+            "A dog is here. A cat sleeps. It is grey. Its tail is long. The bed is old.",
+            "A dog is here. The bed is old.",
+        ),
+        ("A cat is here. The bed is old.", "The bed is old."),
+        ("It is day.\n\nA cat sleeps. The bed is old.", "It is day.\n\nThe bed is old."),
+        ("It has:\n\n1. A cat.\n2. A dog.\n3. A bed.", "It has:\n\n1. A dog.\n2. A bed."),
+        ("It has:\n- **Cat**: Asleep. Very old.\n  - Grey\n- **Dog**: Awake.", "It has:\n- **Dog**: Awake."),
+        ("It is day.\n\n### Pets\n- A cat.\n\n### Rest\n- A bed.", "It is day.\n\n### Rest\n- A bed."),
+        ("It is day. It has:\n- A cat.\n\nThe bed is old.", "It is day.\n\nThe bed is old."),
+        ("The dog is on a bed¦ with a cat and a", "The dog is on a bed."),
+        ("A cat is here. A cat is there.", "A cat is here."),
+    ],
+)
+def test_cuts(before, after):
+    assert review(before, "cats?").text == after
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"objects": ["a cat", "the dog"]}',
+        "Here is the code:\n```python\nthe cat is a dog\n```",
+        "Il y a un cat sur la table et une lampe.",
+        'The note is white. It begins "Feed the cat. Then the cat sleeps."',
+        "The sign is red. It says beware of the cat.",
+        "The bed is empty, with no cat on it.",
+        "It is a table.\n\n| pet | age |\n| a cat | 3 |",
+    ],
+)
+def test_left_alone(text):
+    assert review(text, "cat").text == text
+
+
+def test_a_page_is_left_alone_unless_the_caller_insists():
+    text = "The page is white. Feed a cat."
+    assert not review(text, "cat", page=True).checked
+    assert review(text, "cat", page=True, forced=True).text == "The page is white."
+
+
+def test_things_say_what_became_of_them():
+    found = review("It is day. A cat is on a bed. A dog is here.", "cat")
+    assert [(t.name, t.denied, t.kept) for t in found.things] == [
+        ("cat", True, False),
+        ("bed", False, False),
+        ("dog", False, True),
+    ]
+    assert [found.untrimmed[slice(*thing.spans[0])] for thing in found.things] == ["cat", "bed", "dog"]
+
+
+DESCRIBING = [
+    "",
+    "Describe this image.",
+    "Please help me describe the image in detail.",
+    "DESCRIBE THE PHOTO",
+    "Can you describe this picture in 50 words?",
+    "Write a short caption for this photo.",
+    "Write alt text for a blind user.",
+    "What is in this image?",
+    "What’s in the picture?",
+    "What do you see?",
+    "Describe the dog in this image.",
+    "Provide a detailed description of the given image.",
+]
+OTHERS = [
+    "Transcribe the text in this image.",
+    "Describe the text in this image.",
+    "Write a story about this picture.",
+    "Describe this image as a poem.",
+    "Describe how to cook this dish.",
+    "Describe this room and suggest what I should add.",
+    "Describe what might happen next.",
+    "Describe the image in JSON.",
+    "Describe this image in French.",
+    "Décris cette image.",
+    "描述这张图片",
+    "Is there a dog in the image?",
+    "Is this a good caption?",
+    "What is in the box?",
+    "What should I pack for this place?",
+    "Write a funny caption.",
+    'Describe this image: {"objects": []}',
+]
+
+
+@pytest.mark.parametrize("request_text", DESCRIBING + OTHERS)
+def test_requests(request_text):
+    assert asks_for_description(request_text, KINDS) == (request_text in DESCRIBING)
+
+
+PIECES = ["A cat is on a bed.", "It is old.", "The room has a cup, a cat, and a fork.", "It has:", "**Cat**: grey."]
+PIECES += ['It reads "a cat. A dog."', "The dog is on the rug near a cat", "Dr. Lee's 3.5 m wall is 6\" thick!", "Pets"]
+GAPS = [" ", " ", "\n", "\n\n", "\n- ", "\n  - ", "\n1. ", "\n2. ", "\n\n### "]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_answers(seed):
+    rng = random.Random(seed)
+    text = rng.choice(PIECES[:3]) + "".join(rng.choice(GAPS) + rng.choice(PIECES) for _ in range(rng.randrange(12)))
+    stops = {match.start() for match in re.finditer(r"[ ,.]", text) if rng.random() < 0.4}
+    assert reviewer("unicorn").review(text, stops).text == text
+
+    judge = reviewer("cat")
+    whole = judge.review(text, stops)
+    assert whole.text and set(re.findall(r"[A-Za-z]+", whole.text)) <= set(re.findall(r"[A-Za-z]+", text))
+    assert "cat" not in judge.named(whole.text) or text.startswith(whole.text) and not finished_part(whole.text)
+    for part in {finished_part(text[:length]) for length in range(len(text))}:
+        assert whole.text.startswith(judge.review(part, stops, finished=False).text)
+
+
+def test_the_word_list_is_what_its_script_builds():
+    assert "WordNet 3.0 Copyright 2006 by Princeton University" in WORDS.read_text(encoding="utf-8")
+    if not Path("/usr/share/wordnet").is_dir():
+        pytest.skip("Debian's wordnet-base is not installed")
+    code = "import build_word_list as b; print(b.word_list(b.Path('/usr/share/wordnet')), end='')"
+    scripts = Path(__file__).parents[1] / "scripts"
+    assert subprocess.check_output([sys.executable, "-B", "-c", code], cwd=scripts) == WORDS.read_bytes()

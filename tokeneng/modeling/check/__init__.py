@@ -1,0 +1,1 @@
+"""The self-check: ask the model about each thing that it named, and cut what it denies."""

@@ -1,0 +1,97 @@
+"""The self-check: ask the model about each thing that its answer names, and cut what it denies."""
+
+import functools
+from collections.abc import Mapping
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import ProcessorMixin
+from transformers.utils import cached_file
+
+from ..generation import Turn
+from ..guarded import GuardedGeneration
+from .drafts import CheckedStream, Drafts, StopWatcher
+from .probe import next_logits
+from .review import Reviewer
+from .scope import asks_for_description, is_english_prose
+from .settings import followed_by_check
+from .template import ChatFormat
+from .things import WORD_LIST, read_word_list
+
+QUESTIONS_AT_ONCE = 32  # Bounds the size of a pass, however long the answer.
+
+
+class CheckedGeneration(GuardedGeneration):
+    extend_settings = staticmethod(followed_by_check)
+    chat: ChatFormat
+    word_list: str
+    kinds: dict[str, str]
+
+    def load_text_files(self, checkpoint: str | Path, hub_options: Mapping[str, Any]) -> None:
+        super().load_text_files(checkpoint, hub_options)
+        spelling = self.loaded_spelling()
+        template = ProcessorMixin.get_processor_dict(checkpoint, **hub_options)[0].get("chat_template")
+        spelling.tokenizer.chat_template = template or spelling.tokenizer.chat_template
+        self.chat = ChatFormat(spelling, self.config.image_token_id, self.image_closing)
+        self.word_list = Path(cached_file(checkpoint, WORD_LIST, **hub_options)).read_text(encoding="utf-8-sig")
+        self.kinds = read_word_list(self.word_list)
+
+    def save_text_files(self, folder: Path) -> None:
+        self.loaded_spelling()
+        super().save_text_files(folder)
+        (folder / WORD_LIST).write_text(self.word_list, encoding="utf-8")
+
+    def question_odds(self, turn: Turn, row: int, questions: list[str]) -> list[float]:
+        """Each question is put after each image of the prompt, and the best odds count."""
+        visual = turn.request.tracks["main"].visual
+        cache_row = turn.prompt_rows(len(visual)).index(row)
+        slots = visual[cache_row].nonzero()[:, 0].tolist()
+        sizes = [len(picture.embeds) for picture in turn.pictures[row]] if turn.pictures else []
+        counts = accumulate(sizes, initial=len(slots) - sum(sizes))  # The images of earlier turns count as one.
+        image_ends = [slots[count - 1] for count in counts if count]
+        odds = []
+        for start in range(0, len(questions), QUESTIONS_AT_ONCE):
+            tokens = [self.chat.question_tokens(question) for question in questions[start : start + QUESTIONS_AT_ONCE]]
+            logits = torch.stack([next_logits(self, turn.request, cache_row, end, tokens) for end in image_ends])
+            yes, no = (logits[..., reply].logsumexp(dim=-1) for reply in (self.chat.yes, self.chat.no))
+            odds += (yes - no).amax(dim=0).tolist()
+        return odds
+
+    def reviewer(self, turn: Turn, row: int, forced: bool) -> Reviewer | None:
+        """None for a prompt whose answer is to be left alone."""
+        request, beginning = self.chat.last_turn(turn.prompt[row].tolist())
+        is_plain = not beginning or is_english_prose(beginning) and beginning.count('"') % 2 == 0
+        if not (forced or is_plain and asks_for_description(request, self.kinds)):
+            return None
+        ask = functools.partial(self.question_odds, turn, row)
+        return Reviewer(self.kinds, self.current_method().settings.threshold, ask, forced, continues=bool(beginning))
+
+    def take_turn(self, turn: Turn, **options: Any) -> Any:
+        """`check` decides for this call whether the answers are descriptions. A returned dict gains `reviews`."""
+        if not self.current_method().settings.checks:
+            return super().take_turn(turn, **options)
+        check = options.pop("check", None)
+        spelling = self.loaded_spelling()
+        rows = range(len(turn.prompt))
+        reviewers = [None if check is False else self.reviewer(turn, row, bool(check)) for row in rows]
+        drafts = Drafts(turn, spelling, StopWatcher(turn, self.chat.full_stops), reviewers)
+        if any(reviewers):
+            turn.watchers.append(drafts.watcher)
+            if options.get("streamer") is not None:
+                options["streamer"] = CheckedStream(options["streamer"], drafts)
+        if not hasattr(self.method_class.settings_class, "stop_on_repeat"):  # The guard is the self-check's own.
+            options["guarded"] = [reviewer is not None for reviewer in reviewers]
+
+        output = super().take_turn(turn, **options)
+        untrimmed = output if torch.is_tensor(output) else output.sequences
+        sequences, reviews = drafts.rewrite(untrimmed)
+        if sequences is not untrimmed:
+            turn.request.forget_answer()
+        if torch.is_tensor(output):
+            return sequences
+        output.sequences = sequences
+        output.untrimmed_sequences = untrimmed
+        output.reviews = reviews
+        return output

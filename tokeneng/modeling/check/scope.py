@@ -1,0 +1,64 @@
+"""What the self-check acts on: English prose that answers a request to describe the image."""
+
+import re
+from collections.abc import Mapping
+
+from .things import look_up, word_set
+
+PICTURE = r"(image|picture|photo|photograph|pic|scene|shot|snapshot|frame)s?"
+DESCRIBE = re.compile(
+    r"\b(describ(e|ing)|descriptions?|captions?|alt (text|tag|attribute)"
+    r"|what (do|can) you see|what you (can )?see|what am i looking at"
+    r"|what( is|s| are) (shown|depicted|pictured|visible|happening|going on)"
+    rf"|(what( is|s)( in| on)?|what does|what objects are in|tell me about|explain|summari[sz]e) \w+ {PICTURE})\b"
+)
+YES_OR_NO = re.compile(r"(^|[.?!:]\s*)(is|are|was|were|does|do(?! not| you mind)|did|(can|could|would)(?! you| i))\b")
+# Any other word may ask for more than what is in view: a story, advice, a format or a language.
+PLAIN_WORDS = word_set("""
+    a about accessibility accessible accurate accurately actions activities all alt am an and any appear appears are
+    around as at attached attribute avoid background be below best blind brief briefly but by can cannot caption
+    captions careful carefully characters clear clearly color colors colour colours complete completely composition
+    comprehensive comprehensively concise concisely contain contains content contents could create depict depicted
+    depicts depth describe describing description descriptions descriptive detail detailed details do does dont each
+    elements english environment every everything exactly explain extensive fact factual factually features few five
+    focus focusing following for foreground four from full fully generate get give given going good great guess
+    hallucinate happening have hello help here hey hi i if impaired important in include including informative into
+    invent is it items its just keep key kindly language layout least length less lighting like line long look looking
+    main make max maximum me mention might mind more most much my natural need no not now objective objectively
+    objects of offer on one only or our out overall paragraph paragraphs people person pictured plain please positions
+    possible precise precisely present produce provide provided quick quickly reader readers really render rich screen
+    see seen sentence sentences setting several short shortly should show shown shows simple simply single so some
+    someone specific speculate subject subjects summarise summarize summary surroundings tag take tell terms than
+    thank thanks that the then there these things this thorough thoroughly three to two under up uploaded us use user
+    users using very view visible visual visually want we well what whats which who whole with within without word
+    words would write you your room kitchen bathroom bedroom office street place landscape interior
+""")
+ENGLISH = word_set("a an and are at has in is it its of on the there this to with")
+FOREIGN = word_set("""
+    au avec che con das de del der des di du een ein eine el em en est et het il ist la las le les
+    los mit och que sur um uma un una und une y
+""")
+CODE = re.compile(r"[{}<>=|\\]|^\[")
+
+
+def asks_for_description(request: str, kinds: Mapping[str, str]) -> bool:
+    """Whether a user's turn, without its images, asks only what is in view. No text at all does."""
+    request = re.sub(r"['’]", "", request.lower()).strip()
+    if re.search(r"[{\[<\"“]", request) or YES_OR_NO.search(request):
+        return False
+    words = re.findall(r"[^\W\d_]+", request)
+    if words and not DESCRIBE.search(" ".join(words)):
+        return False
+    for before, word in zip(["", *words], words, strict=False):
+        noun = look_up(word, kinds)
+        is_pointed_at = before in ("the", "this", "these", "my") and noun is not None and noun.kind != "other"
+        is_alt_text = (before, word) == ("alt", "text")
+        if not (word in PLAIN_WORDS or re.fullmatch(PICTURE, word) or is_pointed_at or is_alt_text):
+            return False
+    return True
+
+
+def is_english_prose(text: str) -> bool:
+    """Judged by an answer's opening, so that a stream need not wait for the rest."""
+    words = re.findall(r"[^\W\d_]+", text.lower())
+    return sum(word in ENGLISH for word in words) > sum(word in FOREIGN for word in words) and not CODE.search(text)

@@ -1,0 +1,52 @@
+"""What the self-check needs of a chat template: where the user's request stands, and how to put a question."""
+
+import os
+import re
+
+from ..spelling import Spelling
+
+SLOT = "\ue000"  # Stands for the user's text.
+ANSWER_FORMAT = " Answer yes or no."
+
+
+class ChatFormat:
+    def __init__(self, spelling: Spelling, image_token: int, image_closing: str) -> None:
+        self.spelling = spelling
+        self.image_token = image_token
+        tokenizer = spelling.tokenizer
+        self.specials = re.compile("|".join(map(re.escape, tokenizer.get_added_vocab())) + r"|<row_\d+_col_\d+>")
+
+        opening, self.closing = self.render([]).split(SLOT)
+        self.user_mark = last_word(opening.removeprefix(tokenizer.bos_token or ""))
+        self.answer_mark = last_word(self.closing)
+        placeholder = tokenizer.convert_ids_to_tokens(image_token)
+        _, comes_first, gap = self.render([{"type": "image"}]).partition(SLOT)[0].rpartition(placeholder)
+        self.image_ending = placeholder + image_closing + (gap if comes_first else "\n")
+
+        space = "" if self.closing[-1:].isspace() else " "
+        replies = [spelling.encode(space + reply) for reply in ("Yes", "yes", "No", "no")]
+        self.reply_opening = list(os.path.commonprefix(replies))
+        firsts = [reply[len(self.reply_opening)] for reply in replies]
+        self.yes = sorted(set(firsts[:2]))
+        self.no = sorted(set(firsts[2:]))
+        self.full_stops = sorted({spelling.encode(stop)[0] for stop in (".", ".\n", ".\n\n")})
+
+    def render(self, images: list[dict[str, str]]) -> str:
+        turn = {"role": "user", "content": [*images, {"type": "text", "text": SLOT}]}
+        return self.spelling.tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
+
+    def last_turn(self, prompt: list[int]) -> tuple[str, str]:
+        """The user's last words, and any beginning that the prompt gives the answer."""
+        text = self.spelling.decode([token for token in prompt if token != self.image_token], special=True)
+        turn = text.rpartition(self.user_mark)[2] if self.user_mark else text
+        request, _, beginning = turn.partition(self.answer_mark) if self.answer_mark else (turn, "", "")
+        return self.specials.sub(" ", request).strip(), self.specials.sub("", beginning).strip()
+
+    def question_tokens(self, question: str) -> list[int]:
+        """What follows an image's last visual token, up to the token that says yes or no."""
+        text = self.image_ending + question + ANSWER_FORMAT + self.closing
+        return self.spelling.tokenizer.encode(text, add_special_tokens=False)[1:] + self.reply_opening
+
+
+def last_word(text: str) -> str:
+    return "".join(text.split()[-1:])

@@ -1,0 +1,22 @@
+"""Between text and tokens in the middle of a sequence, where a tokenizer must not add or drop a leading space."""
+
+from collections.abc import Sequence
+from typing import Any
+
+
+class Spelling:
+    def __init__(self, tokenizer: Any) -> None:
+        self.tokenizer = tokenizer
+        self.anchor = self.encode_alone("a")
+
+    def encode_alone(self, text: str) -> list[int]:
+        """Text that spells a special token stays text."""
+        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+
+    def encode(self, text: str) -> list[int]:
+        anchor = "\n" if text[:1].isalnum() else "a"
+        return self.encode_alone(anchor + text)[len(self.encode_alone(anchor)) :]
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
+        options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
+        return self.tokenizer.decode([*self.anchor, *tokens], **options).partition("a")[2]
