@@ -49,7 +49,7 @@ large small little big young old closer down well cozy total overall modern natu
 flat vertical horizontal facing pop casual formal standard plain clear open single double main primary minor major
 right left upper lower outside inside dark bright soft solid square round oval rectangular neutral native domestic
 wild regular professional commercial contemporary vintage antique stable neat straight raised mobile still striking
-simple relative set area setup
+simple relative set area setup lush short spread weight
 general specific particular typical common original public private local visual electric electrical medium
 """
 # Things of today that WordNet lacks, or knows in another sense.

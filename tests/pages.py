@@ -22,7 +22,9 @@ def chart():
 
 
 def screenshot():
-    image = sheet(["Laptop          $900", "Keyboard        $40", "Backpack        $25", "Umbrella        $12"], top=110)
+    image = sheet(
+        ["Laptop          $900", "Keyboard        $40", "Backpack        $25", "Umbrella        $12"], top=110
+    )
     pen = ImageDraw.Draw(image)
     pen.rectangle((0, 0, 640, 70), "#24406b")
     pen.text((40, 35), "Your shopping cart", "white", ImageFont.load_default(32), "lm")

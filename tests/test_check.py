@@ -5,6 +5,7 @@ import copy
 import json
 import shutil
 import statistics
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -16,7 +17,8 @@ from transformers import TextStreamer
 
 import tokeneng
 from tokeneng import catalog
-from tokeneng.modeling.chat import encode_chat
+from tokeneng.evaluation.benchmarks.chair import PROMPT
+from tokeneng.modeling.chat import chat_text, encode_chat
 from tokeneng.modeling.spelling import Spelling
 
 NAMES = ["dog", "cat", "bus", "apple"]
@@ -57,20 +59,55 @@ def threshold(case, value):
         case.model.config.mitigation = {"threshold": 0.0}
 
 
-def stock_odds(case, images):
-    """The stock model, asked one question at a time."""
+def stock_answers(case, inputs):
+    """The stock model, asked one question at a time. `inputs` gives a prompt's."""
     tokenizer, odds = case.processor.tokenizer, []
+    words = [tokenizer.encode(f"a {word}", add_special_tokens=False) for word in ("Yes", "yes", "No", "no")]
+    own = len(tokenizer.encode("a", add_special_tokens=False))
+    shared = next(index for index, tokens in enumerate(zip(*words, strict=False)) if len(set(tokens)) > 1)
     for question in QUESTIONS:
-        inputs = encode_chat(case.processor, images, f"{question} in the image? Answer yes or no.")
-        words = [tokenizer.encode(f"a {word}", add_special_tokens=False) for word in ("Yes", "yes", "No", "no")]
-        own = len(tokenizer.encode("a", add_special_tokens=False))
-        shared = next(index for index, tokens in enumerate(zip(*words, strict=False)) if len(set(tokens)) > 1)
-        ids = torch.cat([inputs["input_ids"], torch.tensor([words[0][own:shared]], dtype=torch.long)], dim=1)
-        with torch.no_grad():
-            logits = case.stock(**inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}).logits[0, -1]
+        asked = inputs(f"{question} in the image? Answer yes or no.")
+        logits = logits_after(case.stock, asked, words[0][own:shared])[-1]
         yes, no = (logits[list({word[shared] for word in pair})].logsumexp(0) for pair in (words[:2], words[2:]))
         odds.append(yes - no)
     return torch.stack(odds)
+
+
+@torch.no_grad()
+def logits_after(model, inputs, tokens):
+    ids = torch.cat([inputs["input_ids"], torch.tensor([tokens], dtype=torch.long)], dim=1)
+    return model(**inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}).logits[0, -len(tokens) - 1 :]
+
+
+def glimpse_odds(case, image):
+    """(glimpses, things): the whole image, and then each of SmolVLM's tiles as an image of its own."""
+    if not hasattr(case.processor, "global_image_tag"):
+        return stock_answers(case, lambda prompt: encode_chat(case.processor, [image], prompt))[None]
+
+    def alone(tile, prompt):
+        text = chat_text(case.processor, 1, prompt)
+        ids = case.processor(text=[text], images=[[image]], do_image_splitting=False, return_tensors="pt")["input_ids"]
+        return {"input_ids": ids, "pixel_values": tile[None, None]}
+
+    *tiles, overview = encode_chat(case.processor, [image], "")["pixel_values"][0]
+    return torch.stack(
+        [stock_answers(case, partial(alone, tile)) - int(tile is not overview) for tile in (overview, *tiles)]
+    )
+
+
+def certainties(case, logits):
+    """The best log-probability where each of TEXT's things begins, from the logits for its tokens."""
+    spelling = Spelling(case.processor.tokenizer)
+    tokens, best = spelling.encode(f" {TEXT}"), logits.log_softmax(-1).amax(-1)
+    ends = [len(spelling.decode(tokens[: count + 1])) for count in range(len(tokens))]
+    return best[[next(n for n, end in enumerate(ends) if end > f" {TEXT}".index(name)) for name in NAMES]]
+
+
+def stock_odds(case, images, prompt=DESCRIBE):
+    """With every glimpse asked, and no other method."""
+    tokens = Spelling(case.processor.tokenizer).encode(f" {TEXT}")
+    logits = logits_after(case.stock, encode_chat(case.processor, images, prompt), tokens)
+    return torch.cat([glimpse_odds(case, image) for image in images]).amax(0) + certainties(case, logits)
 
 
 def odds_of(review):
@@ -81,10 +118,9 @@ def without(names):
     return " ".join(one for one in TEXT.replace(". ", ".|").split("|") if not any(f" {n} " in one for n in names))
 
 
-def halfway(case, images=IMAGE):
+def split_at_median(odds):
     """A threshold that denies two of the things, and the text that it leaves."""
-    odds = stock_odds(case, images).tolist()
-    middle = statistics.median(odds)
+    middle = statistics.median(odds.tolist())
     return middle, without([name for name, value in zip(NAMES, odds, strict=True) if value < middle])
 
 
@@ -100,11 +136,15 @@ def case(make_case):
 @pytest.mark.parametrize("pair", PAIRS, ids=" ".join)
 def test_it_cuts_what_the_stock_model_denies(make_case, pair):
     case = make_case(*pair)
-    middle, expected = halfway(case)
+    call = partial(write, case, inputs=encode_chat(case.processor, IMAGE, DESCRIBE), check=True, output_logits=True)
+    with threshold(case, 1e6):
+        _, output = call()
+    odds = glimpse_odds(case, IMAGE[0]).amax(0) + certainties(case, torch.cat(output.logits))
+    assert_close(odds_of(output.reviews[0]), odds)
+    middle, expected = split_at_median(odds)
     with threshold(case, middle):
-        texts, output = write(case, inputs=encode_chat(case.processor, IMAGE, DESCRIBE), check=True)
+        texts, output = call()
     (review,) = output.reviews
-    assert_close(odds_of(review), stock_odds(case, IMAGE))
     assert_close(torch.tensor([thing.confidence for thing in review.things]), odds_of(review).sigmoid())
     assert texts == [expected] == [review.text] and review.untrimmed == TEXT and review.checked
     assert output.sequences[0, -1] == 2
@@ -139,8 +179,9 @@ def test_batches_equal_their_rows_alone(make_case, method, options):
 
 def test_a_thing_stays_if_any_image_confirms_it(case):
     images = [photo(1), photo(2)]
-    _, output = write(case, inputs=encode_chat(case.processor, images, DESCRIBE), check=True)
-    assert_close(odds_of(output.reviews[0]), stock_odds(case, images[:1]).maximum(stock_odds(case, images)))
+    with threshold(case, 1e6):
+        _, output = write(case, inputs=encode_chat(case.processor, images, DESCRIBE))
+    assert_close(odds_of(output.reviews[0]), stock_odds(case, images))
 
 
 def test_a_call_can_decide(case):
@@ -176,7 +217,7 @@ def test_a_sentence_ends_where_the_model_could_have_ended_it(case):
 
 
 def test_a_streamer_gets_each_sentence_once_it_is_checked(case):
-    middle, expected = halfway(case)
+    middle, expected = split_at_median(stock_odds(case, IMAGE))
     pieces, written = [], []
 
     class Recorder(TextStreamer):
@@ -208,7 +249,8 @@ def test_a_second_turn_sees_the_checked_text(make_case, method, cache):
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
         texts, second = write(case, inputs=inputs, past_key_values=cache_of(first), output_logits=True)
     assert texts == ["It is day."]
-    assert_close(odds_of(second.reviews[0]), odds_of(first.reviews[0]))
+    expected = glimpse_odds(case, IMAGE[0])[0] + certainties(case, torch.cat(second.logits))
+    assert_close(odds_of(second.reviews[0]), expected)
     if method != "seeme+check":  # SeeMe chooses its tokens by the turn that brings the image.
         _, resent = write(case, inputs=case.encode(("", IMAGE)) | inputs, output_logits=True)
         assert_close(torch.stack(second.logits), torch.stack(resent.logits))
@@ -263,7 +305,7 @@ def dictated(case, monkeypatch):
 
 
 def test_run_verify_and_inspect(case, dictated, photo_file, tmp_path, monkeypatch):
-    middle, expected = halfway(case)
+    middle, expected = split_at_median(stock_odds(case, IMAGE))
     folder = tokeneng.export(case.source, "check", tmp_path / "out", settings={"threshold": middle})
     command = ["run", folder, "--image", photo_file, "--dtype", "float32"]
     found = json.loads(cli(*command, "--check", "--json").stdout)
@@ -293,7 +335,7 @@ def test_tune_calibrates_without_truth_and_measures_with_it(case, dictated, tmp_
     command = ["tune", "--model", case.source, "--method", "check", "--images", "photos", "--dtype", "float32"]
     assert "denies 25%" in cli(*command, "--share", 0.25).output
     preset = json.loads(Path("check-preset.json").read_text())
-    odds = torch.cat([stock_odds(case, [photo(index)]) for index in range(5)])
+    odds = torch.cat([stock_odds(case, [photo(index)], PROMPT) for index in range(5)])
     assert preset["calibration"]["things"] == 20
     assert preset["settings"]["threshold"] == pytest.approx(float(odds.quantile(0.25)), abs=1e-3)
     for method in ("check", "paint+check"):

@@ -5,11 +5,13 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tokeneng.modeling import check
-from tokeneng.modeling.check.review import PAGE_QUESTION, Reviewer
+from tokeneng.modeling.check.judging import PAGE_QUESTION, Judge
+from tokeneng.modeling.check.review import Reviewer, Trace
 from tokeneng.modeling.check.scope import asks_for_description
 from tokeneng.modeling.check.sentences import finished_part
 from tokeneng.modeling.check.things import WORD_LIST, read_word_list
@@ -19,17 +21,17 @@ KINDS = read_word_list(WORDS.read_text(encoding="utf-8"))
 
 
 def reviewer(denied, page=False, **options):
-    def ask(questions):
+    def ask(_, questions):
         no = [re.search(rf"there (an? )?({denied}) in", one) or one == PAGE_QUESTION and not page for one in questions]
         return [-20.0 if is_no else 20.0 for is_no in no]
 
-    return Reviewer(KINDS, 0.0, ask, **options)
+    return Reviewer(KINDS, Judge(SimpleNamespace(are_tiles=lambda: [False], ask=ask), 0.0), **options)
 
 
 def review(marked, denied, **options):
     """A "¦" marks where the model could have written a full stop."""
     stops = {match.start() - index for index, match in enumerate(re.finditer("¦", marked))}
-    return reviewer(denied, **options).review(marked.replace("¦", ""), stops)
+    return reviewer(denied, **options).review(marked.replace("¦", ""), Trace(stops))
 
 
 @pytest.mark.parametrize(
@@ -53,9 +55,9 @@ def test_things_found(text, names):
 
 def test_questions_are_grammatical_and_asked_once():
     judge = reviewer("")
-    judge.review("There is an apple, broccoli, two buses, people and a glass. The apple is by a uniform.", ())
+    judge.review("There is an apple, broccoli, two buses, people and a glass. The apple is by a uniform.", Trace(()))
     things = ["Is there an apple", "Is there broccoli", "Are there buses", "Are there people", "Is there a glass"]
-    assert list(judge.odds)[1:] == [f"{thing} in the image?" for thing in [*things, "Is there a uniform"]]
+    assert list(judge.judge.odds) == [f"{thing} in the image?" for thing in [*things, "Is there a uniform"]]
 
 
 @pytest.mark.parametrize(
@@ -67,10 +69,17 @@ def test_questions_are_grammatical_and_asked_once():
         ("The room has a cup¦, a fork¦, and a cat¦.", "The room has a cup and a fork."),
         ("The room has a cat¦, a cup¦, a bed, and a fork¦ by it.", "The room has a cup, a bed, and a fork by it."),
         ("We see a man with a hat¦ and a cat¦ on his lap.", "We see a man with a hat."),
+        ("It is day. The plant seems to be a cat¦ or a similar plant¦.", "It is day."),
+        (
+            "The image depicts a small, brown dog with a cat. It sleeps.",
+            "The image depicts a small, brown dog. It sleeps.",
+        ),
+        ("It is day. The book that shows a dog is by a cat.", "It is day."),
+        ("It is day. There is a pair of cats.", "It is day."),
         ("It is day. There are cats¦ and a dog¦.", "It is day."),
         ("It is day. The box has a red, white, and blue cat¦.", "It is day."),
         ("It is day. A cat and a dog are asleep.", "It is day."),
-        ("It is day. There is a dog between a cat and a bed.", "It is day."),
+        ("It is day. There is a dog between a cat and a bed.", "It is day. There is a dog."),
         ("The dog is on a bed¦ (an old one¦ with a cat).", "The dog is on a bed."),
         ("It is day. The dog is next to¦ a cat.", "It is day."),
         (
@@ -108,9 +117,25 @@ def test_left_alone(text):
 
 
 def test_a_page_is_left_alone_unless_the_caller_insists():
-    text = "The page is white. Feed a cat."
+    assert not review("The image is a shopping list. Buy a cat.", "cat").checked
+    text = "It is white. Feed a cat."
     assert not review(text, "cat", page=True).checked
-    assert review(text, "cat", page=True, forced=True).text == "The page is white."
+    assert review(text, "cat", page=True, forced=True).text == "It is white."
+
+
+def test_only_doubted_things_are_looked_for_in_tiles():
+    answers = [{"dog": 3, "cup": -3, "cat": -3, "bed": 0.5}, {"cup": 2, "cat": 0.5, "bed": 0}, {"cat": -1, "bed": 0}]
+    asked = []
+
+    def ask(glimpse, questions):
+        asked.append([question.split()[3] for question in questions])
+        return [answers[glimpse][name] for name in asked[-1]]
+
+    judge = Judge(SimpleNamespace(are_tiles=lambda: [False, True, True], ask=ask), 0.0)
+    text = "A dog, a cup, a cat and a bed."
+    found = Reviewer(KINDS, judge, forced=True).review(text, Trace((), [0, text.index(" bed")], [0.0, -1.0]))
+    assert asked == [list(one) for one in answers]
+    assert {thing.name: thing.odds for thing in found.things} == {"dog": 3, "cup": 1, "cat": -0.5, "bed": -0.5}
 
 
 def test_things_say_what_became_of_them():
@@ -172,7 +197,7 @@ GAPS = [" ", " ", "\n", "\n\n", "\n- ", "\n  - ", "\n1. ", "\n2. ", "\n\n### "]
 def test_random_answers(seed):
     rng = random.Random(seed)
     text = rng.choice(PIECES[:3]) + "".join(rng.choice(GAPS) + rng.choice(PIECES) for _ in range(rng.randrange(12)))
-    stops = {match.start() for match in re.finditer(r"[ ,.]", text) if rng.random() < 0.4}
+    stops = Trace({match.start() for match in re.finditer(r"[ ,.]", text) if rng.random() < 0.4})
     assert reviewer("unicorn").review(text, stops).text == text
 
     judge = reviewer("cat")

@@ -38,7 +38,9 @@ def resolve_shares(values: Mapping[str, Any], depth: Depth) -> dict[str, Any]:
 
 def named_preset(name: str, method: str, model: Mapping[str, Any], depth: Depth) -> dict[str, Any]:
     values = catalog.method_facts(method).get("presets", {}).get(name, {})
-    return resolve_shares(values | model.get(name, {}).get(catalog.first_method(method), {}), depth)
+    for part in method.split("+"):
+        values = values | model.get("default" if part == catalog.CHECK else name, {}).get(part, {})
+    return resolve_shares(values, depth)
 
 
 def calibrated_threshold(model: Mapping[str, Any], share: float) -> float:

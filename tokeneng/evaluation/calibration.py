@@ -10,6 +10,7 @@ from .benchmarks.base import Item
 from .generating import Answerer
 
 ENOUGH_THINGS = 200
+DENY_ALL = 1e6  # Under this threshold every glimpse is asked about every thing, which gives its best odds.
 SHARES = np.linspace(0, 1, 21)
 
 
@@ -17,7 +18,9 @@ def calibrate(
     answerer: Answerer, folder: Path, settings: Mapping[str, Any], items: Sequence[Item], tokens: int
 ) -> dict[str, Any]:
     """The threshold that denies `share` of the things in the captions that are written before the deadline."""
-    records = [record for record in answerer.records(folder, settings, items, tokens) if record]
+    records = [
+        record for record in answerer.records(folder, {**settings, "threshold": DENY_ALL}, items, tokens) if record
+    ]
     odds = [value for record in records for value in record["odds"].values()]
     if not odds:
         raise ValueError(

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicCache, DynamicLayer, StaticCache
 
 from .method import Method
+from .tokens import Picture
 
 
 class Tape(DynamicLayer):
@@ -23,7 +24,7 @@ class Tape(DynamicLayer):
     def __init__(self, static: bool) -> None:
         super().__init__()
         self.is_compileable = static
-        self.followers: list[Tape] = []  # Tapes outside `cache.layers`, whose rows move with this one's.
+        self.followers: list[Tape | Album] = []  # Tapes outside `cache.layers`, whose rows move with this one's.
         self.reset()
 
     def append(self, keys: Tensor, values: Tensor, generated: bool, room: int) -> tuple[Tensor, Tensor]:
@@ -119,15 +120,31 @@ class Track:
             part[:, 0, end - newest.shape[1] : end][newest] = fill
 
 
-class Request:
-    """The method in force and its tracks: `main`, `pruned` from the method's cut on, and `contrast`.
+class Album:
+    """Each row's pictures from all turns. Its one buffer numbers the rows, so that it moves as a tape does."""
 
-    Where the self-check follows a cut, the keys of `unpruned` are the hidden states that reached the cut.
-    """
+    def __init__(self) -> None:
+        self.rows: list[list[Picture]] = []
+        self.buffers: list[Tensor] = []
+
+    def pictures(self, row: int) -> list[Picture]:
+        return self.rows[int(self.buffers[0][row])] if self.buffers else []
+
+    def add(self, pictures: list[list[Picture]]) -> None:
+        self.rows = [self.pictures(row) + new for row, new in enumerate(pictures)]
+        self.buffers = [torch.arange(len(pictures))]
+
+    def expose(self) -> None:
+        pass
+
+
+class Request:
+    """The method in force and its tracks: `main`, `pruned` from the method's cut on, and `contrast`."""
 
     def __init__(self, method: Method, cache: Any = None) -> None:
         self.method = method
         self.tracks: dict[str, Track] = {}
+        self.album = Album()  # Filled only for the self-check.
         self.room = 64  # Slots kept free for the answer.
         self.capacity = 0  # The length that a StaticCache was made for.
         self.prompt_end = 0  # How many tokens the cache held after its newest prompt.
@@ -149,10 +166,8 @@ class Request:
             "contrast": range(depth if self.method.contrasts else 0),
         }
         self.tracks = {k: Track(Tape(static), {i: Tape(static) for i in span}) for k, span in spans.items() if span}
-        if cut < depth and self.method.settings.checks:
-            self.tracks["unpruned"] = Track(Tape(static), {})
         tapes = [tape for track in self.tracks.values() for tape in track.tapes.values()]
-        tapes[0].followers = tapes[depth:] + [track.slots for track in self.tracks.values()]
+        tapes[0].followers = [*tapes[depth:], *(track.slots for track in self.tracks.values()), self.album]
         cache.layers, cache.request = tapes[:depth], self
 
     def all_tapes(self) -> list[Tape]:

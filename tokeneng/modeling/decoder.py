@@ -113,8 +113,6 @@ class DecoderLoop:
         upper, tokens = range(method.cut, method.depth.decoder), tokens._replace(embeds=hidden)
         if not upper:
             return hidden, None
-        if "unpruned" in tracks:
-            tracks["unpruned"].slots.append(hidden[:, None], hidden[:, None, :, :1], self.generated, self.request.room)
         if not pictures:
             return self.run_layers("pruned", upper, tokens, None, steer), None
         pruned, columns = method.restructure(self, tokens, pictures, labelled)

@@ -18,7 +18,7 @@ class ImageReading:
     device: torch.device
     current_method: Any
     plan_images: ClassVar[Any]  # The family's function, as described in `Layout`.
-    image_closing = ""  # What the processor writes after an image's last visual token.
+    image_marks = ("", "")  # What the processor writes around the visual tokens of an image that has one crop.
 
     @property
     def feature_layer(self) -> int:
@@ -32,6 +32,10 @@ class ImageReading:
     def arrange(self, features: Tensor, cells: Tensor) -> Tensor:
         """One image's visual tokens, from its crops' features."""
         return features.flatten(0, 1)[cells]
+
+    def glimpses(self, picture: Picture) -> list[Picture]:
+        """The parts of a picture that the model can be shown alone. The first holds the whole image."""
+        return [picture]
 
     def encode_in_chunks(self, pixels: Tensor, salient: Collection[int]) -> tuple[Tensor, dict[int, Tensor]]:
         """One crop's activations fit a CPU's cache, while an accelerator needs several crops to be busy."""

@@ -168,6 +168,8 @@ class MitigatedModel(ImageReading, GenerationMixin):
             pictures = pictures or self.read_images(input_ids, pixel_values=pixel_values, **images)
             pictures = self.checked_pictures(input_ids, pictures, request.method)
             request.begin_prompt(input_ids.shape[1], attention_mask)
+            if pictures and request.method.settings.checks:
+                request.album.add(pictures)
             real = real if attention_mask is None else attention_mask[:, -input_ids.shape[1] :].bool()
         tokens = self.embed(input_ids, real, position_ids, [p for row in pictures for p in row], request)
         if position_ids is not None and not generated:

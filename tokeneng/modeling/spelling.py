@@ -8,6 +8,7 @@ class Spelling:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
         self.anchor = self.encode_alone("a")
+        self.anchor_length = len(tokenizer.decode(self.anchor, skip_special_tokens=True))
 
     def encode_alone(self, text: str) -> list[int]:
         """Text that spells a special token stays text."""
@@ -19,4 +20,4 @@ class Spelling:
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
-        return self.tokenizer.decode([*self.anchor, *tokens], **options).partition("a")[2]
+        return self.tokenizer.decode([*self.anchor, *tokens], **options)[self.anchor_length :]

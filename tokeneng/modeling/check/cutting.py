@@ -17,6 +17,11 @@ LIST = re.compile(
     rf"(?P<items>{ITEM}(?:, {ITEM})*,? (?P<joiner>and|or) (?:(?:{'|'.join(HEDGES)}) )?{ITEM})"
     rf"(?=$|[.,;)]| (?:that|which|{'|'.join(sorted(PREPOSITIONS))})\b| \w+(?:ed|ing)\b)"
 )
+# A clause that is whole once its verb has an object: "The image shows a brown dog".
+PRESENTATION = re.compile(
+    r"((?!\b(although|as|because|if|that|when|where|which|while|who)\b).)*?"
+    rf"\b(depicts|shows|features|contains|includes|[Tt]here (is|are)) {OPENING}+(?:{CONTENT},? ){{0,4}}{CONTENT}"
+)
 SEPARATOR = re.compile(r"(,? (?:and|or) |, )")
 
 
@@ -40,9 +45,9 @@ def find_listings(sentence: str, noun_ends: Collection[int]) -> Iterator[Listing
 
 
 def can_come_first(item: str, old_first: str, lead: str) -> bool:
-    """Whether an item agrees with the verb before its list, and has not borrowed the first one's article."""
+    """Whether an item agrees with the verb before its list, and leans on no earlier item for its article or sense."""
     has_article, had_article = (text.startswith(("a ", "an ")) for text in (item, old_first))
-    if item.split()[0] in HEDGES:
+    if {*HEDGES, "other", "another", "similar", "more"} & set(item.split()):
         return False
     if lead in ("is", "are", "be"):
         return has_article == had_article
@@ -65,7 +70,8 @@ def cut_sentence(sentence: str, denied: Sequence[Mention], noun_ends: Collection
     """A sentence without the `denied` mentions, or "" if none is left.
 
     An item of a list is deleted alone. Otherwise the sentence ends at the last of the `stops` before the mention:
-    the offsets at which the model could have written a full stop.
+    the offsets at which the model could have written a full stop. Failing that, it ends after the thing that it
+    presents.
     """
     listings = list(find_listings(sentence, noun_ends))
     done = ""  # What stands for `sentence[:position]`.
@@ -85,7 +91,10 @@ def cut_sentence(sentence: str, denied: Sequence[Mention], noun_ends: Collection
                     continue
                 if last.stop in stops and can_end(done + listed):  # What follows may be about the last item alone.
                     return f"{done}{listed}."
-        for stop in sorted((stop for stop in stops if position <= stop <= mention.start), reverse=True):
+        presented = [end for end in noun_ends if PRESENTATION.fullmatch(sentence[:end])]
+        for stop in (*sorted(stops, reverse=True), *sorted(presented)[:1]):
+            if not position <= stop <= mention.start or stop in presented and sentence.startswith(" of ", stop):
+                continue
             if not re.match(r"[\w'’-]", sentence[stop]) and can_end(ending := done + sentence[position:stop]):
                 return ending.rstrip(" ,;") + "."
         return ""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..generation import Turn
 from ..spelling import Spelling
-from .review import Review, Reviewer
+from .judging import Judge
+from .review import Review, Reviewer, Trace
 from .sentences import finished_part
 
 LIKELY_STOP = math.log(0.01)
@@ -22,22 +23,37 @@ def token_list(tokens: Any) -> list[int]:
 
 
 @dataclass(eq=False)
-class StopWatcher:
-    """A logits processor that changes nothing, and notes the answers that a full stop could have followed."""
+class Watcher:
+    """A logits processor that changes nothing. It keeps two figures for each beginning of an answer that it sees."""
 
     turn: Turn
+    spelling: Spelling
     full_stops: list[int]
-    seen: set[int] = field(default_factory=set)
+    seen: dict[int, list[float]] = field(default_factory=dict)  # Log-probabilities: a full stop's, and the highest.
+    lengths: dict[int, int] = field(default_factory=dict)  # In characters.
 
     def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
-        likely = logits[:, self.full_stops].logsumexp(dim=-1) - logits.logsumexp(dim=-1) >= LIKELY_STOP
+        figures = torch.stack([logits[:, self.full_stops].logsumexp(dim=-1), logits.amax(dim=-1)], dim=1)
+        figures = figures - logits.logsumexp(dim=-1, keepdim=True)
         rows = self.turn.prompt_rows(len(input_ids))
-        for index in likely.nonzero()[:, 0].tolist():
-            self.seen.add(hash((rows[index], *self.turn.answers(input_ids[index, None])[0])))
+        for row, answer, own in zip(rows, self.turn.answers(input_ids), figures.tolist(), strict=True):
+            self.seen[hash((row, *answer))] = own
         return logits
 
-    def lengths(self, row: int, answer: Sequence[int]) -> list[int]:
-        return [length for length in range(len(answer)) if hash((row, *answer[:length])) in self.seen]
+    def trace(self, row: int, answer: Sequence[int], skipped: int) -> Trace:
+        """Offsets count from the answer's text without its first `skipped` characters."""
+        starts, stops, certainties = [], set(), []
+        for count in range(len(answer)):
+            key = hash((row, *answer[:count]))
+            if key not in self.lengths:
+                self.lengths[key] = len(self.spelling.decode(answer[:count]))
+            if key in self.seen:
+                stop, certainty = self.seen[key]
+                starts.append(self.lengths[key] - skipped)
+                certainties.append(certainty)
+                if stop >= LIKELY_STOP:
+                    stops.add(starts[-1])
+        return Trace(stops, starts, certainties)
 
 
 @dataclass
@@ -46,8 +62,9 @@ class Drafts:
 
     turn: Turn
     spelling: Spelling
-    watcher: StopWatcher
+    watcher: Watcher
     reviewers: Sequence[Reviewer | None]  # For each prompt.
+    judges: dict[int, Judge] = field(default_factory=dict)  # For each returned sequence.
 
     def acts_on(self, row: int) -> bool:
         return self.reviewers[row] is not None and self.turn.has_image()[row]
@@ -64,15 +81,15 @@ class Drafts:
             length -= 1
         return answer[:length], ending
 
-    def review(self, row: int, words: list[int], finished: bool = True) -> tuple[Review, str]:
+    def review(self, index: int, row: int, words: list[int], finished: bool = True) -> tuple[Review, str]:
         """The review, and the checked text with the space before it."""
         text = self.spelling.decode(words)
         space = text.removesuffix(text.lstrip())
         text = text.strip() if finished else finished_part(text.strip())
         review = Review(text, text)
         if (reviewer := self.reviewers[row]) and self.acts_on(row):
-            stops = {len(self.spelling.decode(words[:n])) - len(space) for n in self.watcher.lengths(row, words)}
-            review = reviewer.review(text, stops, finished)
+            judge = self.judges.setdefault(index, replace(reviewer.judge, odds={}))
+            review = replace(reviewer, judge=judge).review(text, self.watcher.trace(row, words, len(space)), finished)
         return review, space + review.text
 
     def rewrite(self, sequences: Tensor) -> tuple[Tensor, list[Review]]:
@@ -80,7 +97,7 @@ class Drafts:
         answers, reviews = [], []
         for row, answer in zip(self.turn.prompt_rows(len(sequences)), self.turn.answers(sequences), strict=True):
             words, ending = self.split(answer)
-            review, text = self.review(row, words)
+            review, text = self.review(len(reviews), row, words)
             answers.append((words if review.text == review.untrimmed else self.spelling.encode(text)) + ending)
             reviews.append(review)
         if all(review.text == review.untrimmed for review in reviews):
@@ -122,7 +139,7 @@ class CheckedStream:
         if not finished and sentences == self.read.get(index, ""):
             return []
         self.read[index] = sentences
-        review, text = drafts.review(row, words, finished)
+        review, text = drafts.review(index, row, words, finished)
         piece = text[len(self.sent.get(index, "")) :] if review.text else ""
         self.sent[index] = self.sent.get(index, "") + piece
         return drafts.spelling.encode(piece) + ending * finished

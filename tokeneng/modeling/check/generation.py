@@ -1,8 +1,6 @@
 """The self-check: ask the model about each thing that its answer names, and cut what it denies."""
 
-import functools
 from collections.abc import Mapping
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +10,14 @@ from transformers.utils import cached_file
 
 from ..generation import Turn
 from ..guarded import GuardedGeneration
-from .drafts import CheckedStream, Drafts, StopWatcher
-from .probe import next_logits
+from .drafts import CheckedStream, Drafts, Watcher
+from .judging import Judge
 from .review import Reviewer
 from .scope import asks_for_description, is_english_prose
 from .settings import followed_by_check
 from .template import ChatFormat
 from .things import WORD_LIST, read_word_list
-
-QUESTIONS_AT_ONCE = 32  # Bounds the size of a pass, however long the answer.
+from .witness import Witness
 
 
 class CheckedGeneration(GuardedGeneration):
@@ -34,7 +31,7 @@ class CheckedGeneration(GuardedGeneration):
         spelling = self.loaded_spelling()
         template = ProcessorMixin.get_processor_dict(checkpoint, **hub_options)[0].get("chat_template")
         spelling.tokenizer.chat_template = template or spelling.tokenizer.chat_template
-        self.chat = ChatFormat(spelling, self.config.image_token_id, self.image_closing)
+        self.chat = ChatFormat(spelling, self.config.image_token_id, self.image_marks)
         self.word_list = Path(cached_file(checkpoint, WORD_LIST, **hub_options)).read_text(encoding="utf-8-sig")
         self.kinds = read_word_list(self.word_list)
 
@@ -43,30 +40,14 @@ class CheckedGeneration(GuardedGeneration):
         super().save_text_files(folder)
         (folder / WORD_LIST).write_text(self.word_list, encoding="utf-8")
 
-    def question_odds(self, turn: Turn, row: int, questions: list[str]) -> list[float]:
-        """Each question is put after each image of the prompt, and the best odds count."""
-        visual = turn.request.tracks["main"].visual
-        cache_row = turn.prompt_rows(len(visual)).index(row)
-        slots = visual[cache_row].nonzero()[:, 0].tolist()
-        sizes = [len(picture.embeds) for picture in turn.pictures[row]] if turn.pictures else []
-        counts = accumulate(sizes, initial=len(slots) - sum(sizes))  # The images of earlier turns count as one.
-        image_ends = [slots[count - 1] for count in counts if count]
-        odds = []
-        for start in range(0, len(questions), QUESTIONS_AT_ONCE):
-            tokens = [self.chat.question_tokens(question) for question in questions[start : start + QUESTIONS_AT_ONCE]]
-            logits = torch.stack([next_logits(self, turn.request, cache_row, end, tokens) for end in image_ends])
-            yes, no = (logits[..., reply].logsumexp(dim=-1) for reply in (self.chat.yes, self.chat.no))
-            odds += (yes - no).amax(dim=0).tolist()
-        return odds
-
     def reviewer(self, turn: Turn, row: int, forced: bool) -> Reviewer | None:
         """None for a prompt whose answer is to be left alone."""
         request, beginning = self.chat.last_turn(turn.prompt[row].tolist())
         is_plain = not beginning or is_english_prose(beginning) and beginning.count('"') % 2 == 0
         if not (forced or is_plain and asks_for_description(request, self.kinds)):
             return None
-        ask = functools.partial(self.question_odds, turn, row)
-        return Reviewer(self.kinds, self.current_method().settings.threshold, ask, forced, continues=bool(beginning))
+        judge = Judge(Witness(self, self.chat, turn, row), self.current_method().settings.threshold)
+        return Reviewer(self.kinds, judge, forced, continues=bool(beginning))
 
     def take_turn(self, turn: Turn, **options: Any) -> Any:
         """`check` decides for this call whether the answers are descriptions. A returned dict gains `reviews`."""
@@ -76,7 +57,7 @@ class CheckedGeneration(GuardedGeneration):
         spelling = self.loaded_spelling()
         rows = range(len(turn.prompt))
         reviewers = [None if check is False else self.reviewer(turn, row, bool(check)) for row in rows]
-        drafts = Drafts(turn, spelling, StopWatcher(turn, self.chat.full_stops), reviewers)
+        drafts = Drafts(turn, spelling, Watcher(turn, spelling, self.chat.full_stops), reviewers)
         if any(reviewers):
             turn.watchers.append(drafts.watcher)
             if options.get("streamer") is not None:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..attention import Step, View
 from ..cache import Request
@@ -48,39 +49,25 @@ class Borrowed(NamedTuple):
         return torch.cat([self.take(self.tape.keys), keys], 2), torch.cat([self.take(self.tape.values), values], 2)
 
 
-def tree_mask(tree: Tree, positions: Tensor, window: int | None) -> Tensor:
-    """What each token of a prompt and of the tree after it may attend to."""
-    start = len(positions) - len(tree.tokens)
-    mask = torch.ones(len(positions), len(positions), dtype=torch.bool).tril()
-    mask[start:, start:] = False
-    for node, path in enumerate(tree.paths):
-        mask[start + node, start:][path] = True
-    mask = mask.to(positions.device)
-    return mask & (positions[:, None] - positions < window) if window else mask
-
-
 def next_logits(model: Any, request: Request, row: int, last_slot: int, sequences: Sequence[Sequence[int]]) -> Tensor:
-    """The logits after each sequence, were it alone to follow `last_slot` of a row of the cache."""
-    decoder, main, tree = model.text_decoder, request.tracks["main"], plant_tree(sequences)
-    slots = (main.positions[row, : last_slot + 1] >= 0).nonzero()[:, 0]
-    positions = main.positions[row, slots]
-    positions = torch.cat([positions, positions[-1] + slots.new_tensor([len(path) for path in tree.paths])])
-    visual = torch.cat([main.visual[row, slots], slots.new_zeros(len(tree.tokens), dtype=torch.bool)])
-    mask = tree_mask(tree, positions, attention_window(decoder))
+    """The logits after each sequence, were it alone to follow `last_slot` of a row of an unpruned cache."""
+    decoder, track, tree = model.text_decoder, request.tracks["main"], plant_tree(sequences)
+    slots = (track.positions[row, : last_slot + 1] >= 0).nonzero()[:, 0]
+    held = track.positions[row, slots]
+    positions = held[-1] + slots.new_tensor([len(path) for path in tree.paths])
 
-    def run_layers(layers: range, hidden: Tensor, tapes: Any) -> Tensor:
-        own = slice(-hidden.shape[1], None)
-        view = View(hidden.shape[1], 0, tapes, mask[None, None, own], torch.zeros(0), None)
-        step = Step(request.method, [view], visual[None, own], False, 0, None)
-        rotary = decoder.rotary_emb(hidden, positions[None, own])
-        for index in layers:
-            hidden = decoder.layers[index](hidden, position_embeddings=rotary, step=step)
-        return hidden
+    on_path = torch.zeros(len(tree.tokens), len(tree.tokens), dtype=torch.bool)
+    for node, path in enumerate(tree.paths):
+        on_path[node, path] = True
+    mask = pad(on_path, (len(slots), 0), value=True).to(slots.device)
+    if window := attention_window(decoder):
+        mask &= positions[:, None] - torch.cat([held, positions]) < window
 
-    borrowed = {index: Borrowed(tape, row, slots) for index, tape in main.tapes.items()}
-    hidden = run_layers(range(request.method.cut), decoder.embed_tokens(slots.new_tensor([tree.tokens])), borrowed)
-    if unpruned := request.tracks.get("unpruned"):  # Above a cut the cache lacks tokens, so the prompt is read again.
-        prompt = unpruned.slots.keys[row, :, slots]
-        upper = range(request.method.cut, request.method.depth.decoder)
-        hidden = run_layers(upper, torch.cat([prompt, hidden.to(prompt.device)], dim=1), None)
-    return model.lm_head(decoder.norm(hidden[0, -len(tree.tokens) :][tree.ends])).float()
+    tapes: Any = {index: Borrowed(tape, row, slots) for index, tape in track.tapes.items()}
+    view = View(len(tree.tokens), 0, tapes, mask[None, None], gains=torch.zeros(0), steered=None)
+    step = Step(request.method, [view], visual=None, generated=False, room=0, attentions=None)
+    hidden = decoder.embed_tokens(slots.new_tensor([tree.tokens]))
+    rotary = decoder.rotary_emb(hidden, positions[None])
+    for layer in decoder.layers:
+        hidden = layer(hidden, position_embeddings=rotary, step=step)
+    return model.lm_head(decoder.norm(hidden[0, tree.ends])).float()

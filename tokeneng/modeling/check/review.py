@@ -1,17 +1,17 @@
-"""The self-check on one answer's text. It reaches the model only through a function that answers questions."""
+"""The self-check on one answer's text. It reaches the model only through its judge's questions."""
 
+import bisect
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .cutting import cut_sentence
 from .editing import apply_cuts
-from .scope import CODE, is_english_prose
+from .judging import Judge
+from .scope import CODE, describes_a_page, is_english_prose
 from .sentences import claims, split_lines
 from .things import Mention, find_nouns, question_about
-
-PAGE_QUESTION = "Is this image mostly text?"
-PAGE_MARGIN = 2.0
 
 
 @dataclass
@@ -36,20 +36,25 @@ def probability(odds: float) -> float:
     return (1 + math.tanh(odds / 2)) / 2
 
 
+class Trace(NamedTuple):
+    """What the model's scores showed while it wrote a text, by offset."""
+
+    stops: Collection[int]  # Where it could have written a full stop.
+    starts: Sequence[int] = (0,)  # Where each token begins,
+    certainties: Sequence[float] = (0.0,)  # and the log-probability of the model's best guess there.
+
+    def certainty(self, offset: int) -> float:
+        return self.certainties[max(0, bisect.bisect_right(self.starts, offset) - 1)]
+
+
 @dataclass
 class Reviewer:
-    """Checks answers about one prompt's images, and asks no question twice."""
+    """Checks one answer."""
 
     kinds: Mapping[str, str]
-    threshold: float
-    ask: Callable[[list[str]], Sequence[float]]  # Each question's log p(yes) - log p(no).
+    judge: Judge
     forced: bool = False  # The caller has decided that this is a description.
     continues: bool = False  # The answer begins within a sentence of the prompt, which cannot be cut.
-    odds: dict[str, float] = field(default_factory=dict)
-
-    def learn(self, questions: Sequence[str]) -> None:
-        if new := [question for question in dict.fromkeys(questions) if question not in self.odds]:
-            self.odds.update(zip(new, self.ask(new), strict=True))
 
     def nouns(self, sentence: str) -> list[Mention]:
         claimed = claims(sentence)
@@ -58,32 +63,40 @@ class Reviewer:
     def named(self, text: str) -> set[str]:
         return {noun.name for line in split_lines(text) for span in line.sentences for noun in self.nouns(text[span])}
 
-    def review(self, text: str, stops: Collection[int], finished: bool = True) -> Review:
-        """`stops` are the offsets at which the model could have written a full stop.
+    def applies(self, opening: str) -> bool:
+        """Judged by an answer's first sentence, so that a stream need not wait for the rest."""
+        is_prose = self.continues or is_english_prose(opening)
+        return self.forced or is_prose and not describes_a_page(opening) and not self.judge.sees_a_page
 
-        The review of an answer's first sentences, not `finished`, is how the whole answer's review begins.
-        """
+    def weigh_things(self, nouns: Sequence[tuple[slice, list[Mention]]], trace: Trace) -> dict[str, Thing]:
+        """A thing is judged once, as it is first named."""
+        questions: dict[str, str] = {}
+        places: dict[str, list[tuple[int, int]]] = {}
+        for span, own in nouns:
+            for mention in own:
+                if mention.noun.kind != "other":
+                    questions[mention.name] = question_about(mention)
+                    places.setdefault(mention.name, []).append((span.start + mention.start, span.start + mention.end))
+        self.judge.weigh({questions[name]: trace.certainty(spans[0][0]) for name, spans in places.items()})
+        things = {}
+        for name, spans in places.items():
+            odds = self.judge.odds[questions[name]]
+            things[name] = Thing(name, probability(odds), odds, odds < self.judge.threshold, True, spans)
+        return things
+
+    def review(self, text: str, trace: Trace, finished: bool = True) -> Review:
+        """The review of an answer's first sentences, not `finished`, is how the whole answer's review begins."""
         lines = split_lines(text)
         spans = [span for line in lines for span in line.sentences]
-        if not spans or not (self.forced or self.continues or is_english_prose(text[spans[0]])):
+        if not spans or not self.applies(text[spans[0]]):
             return Review(text, text)
         nouns = [(span, self.nouns(text[span])) for span in spans[self.continues :]]
-        mentions = [(span, noun) for span, own in nouns for noun in own if noun.noun.kind != "other"]
-        self.learn([PAGE_QUESTION] * (not self.forced) + [question_about(mention) for _, mention in mentions])
-        if not self.forced and self.odds[PAGE_QUESTION] > self.threshold + PAGE_MARGIN:
-            return Review(text, text)
-
-        things: dict[str, Thing] = {}
-        for span, mention in mentions:
-            if mention.name not in things:
-                odds = self.odds[question_about(mention)]
-                things[mention.name] = Thing(mention.name, probability(odds), odds, odds < self.threshold, True, [])
-            things[mention.name].spans.append((span.start + mention.start, span.start + mention.end))
+        things = self.weigh_things(nouns, trace)
 
         cuts = {}
         for span, own in nouns:
             if denied := [noun for noun in own if noun.name in things and things[noun.name].denied]:
-                own_stops = {stop - span.start for stop in stops if span.start < stop < span.stop}
+                own_stops = {stop - span.start for stop in trace.stops if span.start < stop < span.stop}
                 cuts[span.start] = cut_sentence(text[span], denied, {noun.end for noun in own}, own_stops)
         trimmed = apply_cuts(text, lines, cuts, finished)
         if finished and not trimmed:

@@ -38,6 +38,10 @@ FOREIGN = word_set("""
     au avec che con das de del der des di du een ein eine el em en est et het il ist la las le les
     los mit och que sur um uma un una und une y
 """)
+PAGE = re.compile(
+    r"\b(article|chart|diagram|document|e-?mail|flowchart|flyer|graph|infographic|invoice|letter|list|menu|message"
+    r"|(web)?page|receipt|recipe|screenshot|slide|spreadsheet|text|website)s?\b"
+)
 CODE = re.compile(r"[{}<>=|\\]|^\[")
 
 
@@ -59,6 +63,10 @@ def asks_for_description(request: str, kinds: Mapping[str, str]) -> bool:
 
 
 def is_english_prose(text: str) -> bool:
-    """Judged by an answer's opening, so that a stream need not wait for the rest."""
     words = re.findall(r"[^\W\d_]+", text.lower())
     return sum(word in ENGLISH for word in words) > sum(word in FOREIGN for word in words) and not CODE.search(text)
+
+
+def describes_a_page(opening: str) -> bool:
+    """Whether an answer begins by saying that the image is something to read."""
+    return bool(PAGE.search(" ".join(opening.lower().split()[:12])))

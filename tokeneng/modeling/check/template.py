@@ -10,7 +10,7 @@ ANSWER_FORMAT = " Answer yes or no."
 
 
 class ChatFormat:
-    def __init__(self, spelling: Spelling, image_token: int, image_closing: str) -> None:
+    def __init__(self, spelling: Spelling, image_token: int, image_marks: tuple[str, str]) -> None:
         self.spelling = spelling
         self.image_token = image_token
         tokenizer = spelling.tokenizer
@@ -20,12 +20,15 @@ class ChatFormat:
         self.user_mark = last_word(opening.removeprefix(tokenizer.bos_token or ""))
         self.answer_mark = last_word(self.closing)
         placeholder = tokenizer.convert_ids_to_tokens(image_token)
-        _, comes_first, gap = self.render([{"type": "image"}]).partition(SLOT)[0].rpartition(placeholder)
-        self.image_ending = placeholder + image_closing + (gap if comes_first else "\n")
+        before, comes_first, gap = self.render([{"type": "image"}]).partition(SLOT)[0].rpartition(placeholder)
+        self.image_ending = placeholder + image_marks[1] + (gap if comes_first else "\n")
+        text = (before if comes_first else opening) + image_marks[0] + placeholder
+        tokens = tokenizer.encode(text, add_special_tokens=not text.startswith(tokenizer.bos_token or SLOT))
+        self.before_image = tokens[: tokens.index(image_token)]
 
         space = "" if self.closing[-1:].isspace() else " "
         replies = [spelling.encode(space + reply) for reply in ("Yes", "yes", "No", "no")]
-        self.reply_opening = list(os.path.commonprefix(replies))
+        self.reply_opening = list(os.path.commonprefix([reply[:-1] for reply in replies]))
         firsts = [reply[len(self.reply_opening)] for reply in replies]
         self.yes = sorted(set(firsts[:2]))
         self.no = sorted(set(firsts[2:]))

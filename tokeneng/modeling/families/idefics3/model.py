@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Idefics3Config, Idefics3ForConditionalGeneration
 
 from ...model import MitigatedModel
+from ...tokens import Picture
 from ...vision import run_tower
 from .layout import plan_tiles
 
@@ -16,11 +17,16 @@ class TiledVision(MitigatedModel):
     """The vision side of Idefics3 and its descendants."""
 
     plan_images = staticmethod(plan_tiles)
-    image_closing = "<fake_token_around_image>"
+    image_marks = ("<fake_token_around_image><global-img>", "<fake_token_around_image>")
 
     @property
     def text_decoder(self) -> Any:
         return self.model.text_model
+
+    def glimpses(self, picture: Picture) -> list[Picture]:
+        size = picture.cells_per_crop
+        *tiles, overview = (Picture(embeds, picture.cells[:size], size, {}) for embeds in picture.embeds.split(size))
+        return [overview, *tiles] if tiles else [picture]
 
     def encode_crops(self, pixels: Tensor, salient: Collection[int]) -> tuple[Tensor, dict[int, Tensor]]:
         tower, depth, block = self.model.vision_model, self.feature_layer + 1, self.config.scale_factor
