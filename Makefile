@@ -7,7 +7,7 @@ OLD_TRANSFORMERS := 5.2.0 5.17.0
 # What lmms-eval imports to run a task. Its own list is many gigabytes, and 0.7.3 needs a filelock before 4.
 LMMS_NEEDS := datasets evaluate 'filelock<4' jsonlines loguru numexpr openai pytablewriter python-dotenv sacrebleu \
 	scikit-learn tenacity
-PARITY := tests/test_official.py tests/test_matrix.py tests/test_loading.py tests/test_guard.py
+PARITY := tests/test_official.py tests/test_matrix.py tests/test_loading.py tests/test_guard.py tests/test_check.py
 PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test lint benchmark benchmark-gpu

@@ -6,8 +6,6 @@ import click
 import torch
 import transformers
 
-from tokeneng import catalog
-
 from . import evaluating, exporting, generation, graphs, models
 
 NAMES = [*models.RANDOM, *models.REAL]
@@ -18,7 +16,7 @@ SHAPES = [*generation.SHAPES, "questions"]
 @click.command()
 @click.option("--model", "names", type=click.Choice(NAMES), multiple=True, default=NAMES)
 @click.option("--part", "parts", type=click.Choice(PARTS), multiple=True, default=PARTS)
-@click.option("--method", "methods", type=click.Choice([*catalog.METHODS, "authors"]), multiple=True)
+@click.option("--method", "methods", type=click.Choice([*models.FIRST_METHODS, "authors"]), multiple=True)
 @click.option("--shape", "shapes", type=click.Choice(SHAPES), multiple=True)
 @click.option("--device", default="cpu")
 @click.option("--rounds", default=3)
@@ -38,7 +36,7 @@ def main(names, parts, methods, shapes, device, rounds, tokens, work):
         if "export" in parts and name == "llava-7b":
             exporting.benchmark(name, work, rounds)
         if "torch" in parts:
-            chosen = methods or {"llava-7b": [*catalog.METHODS, "authors"], "llava-next-7b": ["seeme"]}.get(name)
+            chosen = methods or {"llava-7b": [*models.FIRST_METHODS, "authors"], "llava-next-7b": ["seeme"]}.get(name)
             sizes = shapes or {"llava-7b": ["usual", "questions"], "llava-next-7b": ["usual"]}.get(name, SHAPES)
             generation.benchmark(name, work, chosen or ["paint", "seeme", "authors"], sizes, device, rounds, count)
         if "onnx" in parts and name in ("smolvlm", "llava-7b"):

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForImageTextToText
 
 import tokeneng
+from tokeneng import catalog
 
 CLIP = {"model_type": "clip_vision_model", "hidden_size": 1024, "intermediate_size": 4096, "image_size": 336}
 CLIP |= {"num_attention_heads": 16, "num_hidden_layers": 24, "patch_size": 14}
@@ -24,6 +25,7 @@ RANDOM = {
 }
 REAL = {"smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct"}
 LONGEST_EDGE = 1024  # SmolVLM then makes five tiles.
+FIRST_METHODS = [method for method in catalog.METHODS if method != catalog.CHECK]  # checking.py times the self-check.
 # 35 tokens stand before the image, as with LLaVA's system prompt.
 TEMPLATE = (
     "{{ 'w3 ' * 35 }}{% for part in messages[0].content %}"

@@ -9,6 +9,7 @@ import click
 
 import tokeneng
 from tokeneng import catalog
+from tokeneng.evaluation import summary
 from tokeneng.evaluation.summary import bracket, markdown
 from tokeneng.files import write_json
 
@@ -17,27 +18,31 @@ from .generation import batch_inputs, load_stock
 from .timing import medians, time_generate
 
 ALIAS = "smolvlm-256m"
-METHODS = sorted(catalog.METHODS, key=lambda method: method != "paint")  # The others reuse PAINT's vision pass.
+METHODS = sorted(models.FIRST_METHODS, key=lambda method: method != "paint")  # The others reuse its vision pass.
 OPTIONS = {"longest_edge": models.LONGEST_EDGE, "batch_size": 16, "dtype": "bfloat16"}
 DATA = (
     "Measured on real weights: captions of 128 COCO val2017 photographs, and POPE's three splits on 55 of its 500 "
     "photographs. No setting was chosen on these. They are small and not random samples, so the figures do not compare "
     "with published ones."
 )
+CHECK_DATA = "Measured on real weights: captions of 300 COCO photographs, on which no setting was chosen."
 
 
 def export_all(work):
     return [tokeneng.export(ALIAS, method, work / method, force=True) for method in METHODS]
 
 
-def run_chair(data, folders, results):
-    coco = data / "coco" / "test"
-    files = {
+def coco_files(data, part):
+    coco = data / "coco" / part
+    return {
         "images": coco / "images",
         "truth": coco / "chair_ground_truth.json",
         "synonyms": data / "chair" / "synonyms.txt",
     }
-    return tokeneng.eval("chair", folders, **files, max_new_tokens=100, output=results, **OPTIONS)
+
+
+def run_chair(data, folders, results):
+    return tokeneng.eval("chair", folders, **coco_files(data, "test"), max_new_tokens=100, output=results, **OPTIONS)
 
 
 def run_pope(data, folders, results):
@@ -72,19 +77,37 @@ def table(chair, pope, speed):
     return markdown(rows)
 
 
+def store(name, alias, data, evaluations):
+    """Keep figures for the cards of a model's exports."""
+    kept = [{key: value for key, value in found.items() if key not in ("results", "report")} for found in evaluations]
+    rounded = json.loads(json.dumps(kept), parse_float=lambda text: round(float(text), 3))
+    measured = {"repo": catalog.known_models()[alias]["repo"], "data": data, "results": rounded}
+    write_json(catalog.CARDS / "measurements" / f"{name}.json", measured)
+
+
+def measure_check(data, results, work):
+    for alias in ("smolvlm-256m", "smolvlm2-500m"):
+        folder = tokeneng.export(alias, "check", work / f"{alias}-check")
+        options = {"max_new_tokens": 256, "longest_edge": models.LONGEST_EDGE, "output": results}
+        found = tokeneng.eval("chair", folder, **coco_files(data, "val"), **options)
+        print(markdown(summary.table(found)))
+        store(folder.name, alias, CHECK_DATA, [found])
+
+
 @click.command()
 @click.option("--data", type=Path, envvar="TOKENENG_DATA", required=True, help="Holds coco/, pope/ and chair/.")
 @click.option("--results", type=Path, default="tokeneng-results")
-def main(data, results):
+@click.option("--check", is_flag=True, help="Measure the self-check, in place of the other methods.")
+def main(data, results, check):
     """Print the table, and store the figures that SmolVLM's cards show."""
     with tempfile.TemporaryDirectory() as work:
+        if check:
+            measure_check(data, results, Path(work))
+            return
         folders = export_all(Path(work))
         chair, pope = run_chair(data, folders, results), run_pope(data, folders, results)
         print(table(chair, pope, run_speed(folders, Path(work))))
-    kept = [{key: value for key, value in found.items() if key not in ("results", "report")} for found in (chair, pope)]
-    rounded = json.loads(json.dumps(kept), parse_float=lambda text: round(float(text), 3))
-    measured = {"repo": catalog.known_models()[ALIAS]["repo"], "data": DATA, "results": rounded}
-    write_json(catalog.CARDS / "measurements" / f"{ALIAS}.json", measured)
+    store(ALIAS, ALIAS, DATA, [chair, pope])
 
 
 if __name__ == "__main__":

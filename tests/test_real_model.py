@@ -2,12 +2,17 @@
 
 import pytest
 import torch
+from pages import PAGES
+from PIL import Image
 from support import assert_close, follow
 
 import tokeneng
+from tokeneng import catalog
 from tokeneng.answering import open_runner
-from tokeneng.modeling.chat import encode_chat
+from tokeneng.cards.presets import choose_settings
+from tokeneng.modeling.chat import chat_text, encode_chat
 from tokeneng.modeling.photos import open_photo
+from tokeneng.modeling.settings import Depth
 
 CAPTION = {"max_new_tokens": 32, "output_scores": True, "return_dict_in_generate": True}
 
@@ -54,3 +59,66 @@ def test_cards_show_figures_only_for_the_measured_settings(tmp_path):
     measured, other = card("default"), card("other", settings={"layer": 20})
     assert measured.count("| this checkpoint") == 2 and "unmeasured" not in measured
     assert "| this checkpoint" not in other and "tokeneng tune" in other
+
+
+@pytest.fixture(scope="module")
+def checked(tmp_path_factory):
+    """One tile, which keeps the tests short."""
+    folder = tokeneng.export("smolvlm-256m", "check", tmp_path_factory.mktemp("real") / "check")
+    model, processor = tokeneng.load(folder, dtype="float32", device="cpu")
+    processor.image_processor.size = {"longest_edge": 512}
+    return model, processor
+
+
+def answers(model, processor, images, prompts, tokens):
+    """A batch's output with the self-check, and the base model's tokens."""
+    texts = [chat_text(processor, 1, prompt) for prompt in prompts]
+    inputs = processor(
+        text=texts, images=[[image] for image in images], padding=True, padding_side="left", return_tensors="pt"
+    )
+    with torch.no_grad():
+        options = {"pictures": model.read_images(**inputs), "attention_mask": inputs["attention_mask"]}
+    output = model.generate(inputs["input_ids"], max_new_tokens=tokens, return_dict_in_generate=True, **options)
+    with model.mitigation_disabled():
+        return output, model.generate(inputs["input_ids"], max_new_tokens=tokens, **options)
+
+
+def test_the_check_leaves_pages_as_the_base_model_reads_them(checked):
+    names = ["list", "menu", "chart", "screenshot", "letter"]
+    prompts = ["Describe this image."] * 4 + ["Transcribe the text."]
+    output, base = answers(*checked, [PAGES[name] for name in names], prompts, 70)
+    assert output.sequences.tolist() == base.tolist()
+    assert "banana" in output.reviews[0].text.lower() and "pizza" in output.reviews[-1].text
+
+
+def test_the_check_acts_on_a_description_and_on_nothing_else(checked):
+    prompts = [
+        "Write a story about a dog and a bicycle in this place.",
+        "What should I bring to this place?",
+        "Is there a giraffe in the image?",
+        "Describe the image as JSON.",
+        "Write Python code that draws this scene.",
+        "Décris cette image en français.",
+    ]
+    model, processor = checked
+    image = Image.linear_gradient("L").convert("RGB")
+    inputs = encode_chat(processor, [image], "Describe this image.")
+    script = processor.tokenizer.encode(" The image is dark at the top. There is a giraffe in it.")
+    start = inputs["input_ids"].shape[1]
+    dictated = {"max_new_tokens": len(script), "prefix_allowed_tokens_fn": lambda _, ids: [script[len(ids) - start]]}
+    output = model.generate(**inputs, **dictated, check=True)
+    assert processor.decode(output[0, start:]).strip() == "The image is dark at the top."
+
+    found = model.ask(processor, image, prompts, max_new_tokens=40)
+    with model.mitigation_disabled():
+        assert found == model.ask(processor, image, prompts, max_new_tokens=40)
+
+
+@pytest.mark.parametrize("alias", ["smolvlm-256m", "smolvlm-500m", "smolvlm2-500m"])
+def test_served_models_ship_calibrated(alias):
+    def threshold(model, **settings):
+        return choose_settings("paint+check", model, Depth(30, 12), None, settings).threshold
+
+    model = catalog.known_models()[alias]
+    assert threshold(model, share=0.1) < threshold(model) < threshold(model, share=0.4) and threshold(model) != 0
+    assert threshold(model, threshold=3) == 3 and threshold({}) == 0

@@ -94,7 +94,8 @@ class Drafts:
 
     def rewrite(self, sequences: Tensor) -> tuple[Tensor, list[Review]]:
         """`sequences` itself if nothing is cut. An answer that is not cut keeps its very tokens."""
-        answers, reviews = [], []
+        answers = []
+        reviews: list[Review] = []
         for row, answer in zip(self.turn.prompt_rows(len(sequences)), self.turn.answers(sequences), strict=True):
             words, ending = self.split(answer)
             review, text = self.review(len(reviews), row, words)
