@@ -54,7 +54,7 @@ def load_llava(work, divisor):
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     models.write_weights(folder, config)
-    model, processor = load(folder, work / "llava-check", threshold=100)  # Random odds never make it a page.
+    model, processor = load(folder, work / "llava-check", page_threshold=100)  # Random odds never make it a page.
     # Two narrow products stand for the output head, with its share of the real model's weights.
     narrow = 4096 * models.VICUNA["vocab_size"] // divisor // (4096 + len(tokenizer))
     head = torch.nn.Sequential(torch.nn.Linear(4096, narrow), torch.nn.Linear(narrow, len(tokenizer)))

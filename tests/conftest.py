@@ -34,7 +34,9 @@ def make_case(source, tmp_path_factory):
     @functools.cache
     def make(family, method):
         folder = tmp_path_factory.mktemp("export") / method
-        settings = tiny.METHODS.get(catalog.first_method(method))
+        settings = tiny.METHODS.get(catalog.first_method(method), {})
+        if catalog.checks(method):  # Random weights would take some images for pages.
+            settings = settings | {"page_threshold": 100}
         return Case(source(family), tokeneng.export(source(family), method, folder, settings=settings))
 
     return make

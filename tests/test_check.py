@@ -194,8 +194,26 @@ def test_a_call_can_decide(case):
 
 def test_the_loop_guard_acts_on_descriptions_only(case):
     said = "It is a fine day."
-    texts, _ = write(case, (DESCRIBE, IMAGE), ("Transcribe it.", IMAGE), texts=[f"{said} {said} {said}"] * 2)
-    assert [text.count(said) for text in texts] == [2, 3]
+    rows, loop = [(DESCRIBE, IMAGE), ("Transcribe it.", IMAGE), (DESCRIBE, IMAGE)], f"{said} {said} {said}"
+    texts, _ = write(case, *rows, texts=[loop, loop, f"The image is a page of a song. {loop}"])
+    assert [text.count(said) for text in texts] == [2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "checked"),
+    [
+        ("USER: <image>\n ASSISTANT:", True),
+        ("<image>Describe this image.", True),
+        ("USER: Tell a story. ASSISTANT: No.</s>USER: <image>\nDescribe it. ASSISTANT:", True),
+        ("USER: <image>\nDescribe it. ASSISTANT: A dog.</s>USER: Tell a story. ASSISTANT:", False),
+        ("USER: Transcribe each image. ASSISTANT: Yes.</s>USER: <image>\n ASSISTANT:", False),
+        ("SYSTEM: Transcribe each image. USER: <image>\n ASSISTANT:", False),
+        ('USER: <image>\nDescribe it. ASSISTANT: {"caption": "', False),
+    ],
+)
+def test_the_newest_instruction_decides(case, prompt, checked):
+    inputs = dict(case.processor(text=[prompt], images=IMAGE, return_tensors="pt"))
+    assert write(case, inputs=inputs)[1].reviews[0].checked == checked
 
 
 def test_a_sentence_ends_where_the_model_could_have_ended_it(case):

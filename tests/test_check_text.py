@@ -11,7 +11,7 @@ import pytest
 
 from tokeneng.modeling import check
 from tokeneng.modeling.check.judging import PAGE_QUESTION, Judge
-from tokeneng.modeling.check.review import Reviewer, Trace
+from tokeneng.modeling.check.review import Reviewer, Trace, find_opening
 from tokeneng.modeling.check.scope import asks_for_description
 from tokeneng.modeling.check.sentences import finished_part
 from tokeneng.modeling.check.things import WORD_LIST, read_word_list
@@ -25,7 +25,7 @@ def reviewer(denied, page=False, **options):
         no = [re.search(rf"there (an? )?({denied}) in", one) or one == PAGE_QUESTION and not page for one in questions]
         return [-20.0 if is_no else 20.0 for is_no in no]
 
-    return Reviewer(KINDS, Judge(SimpleNamespace(are_tiles=lambda: [False], ask=ask), 0.0), **options)
+    return Reviewer(KINDS, Judge(SimpleNamespace(are_tiles=lambda: [False], ask=ask), 0.0, 2.0), **options)
 
 
 def review(marked, denied, **options):
@@ -42,8 +42,8 @@ def review(marked, denied, **options):
         ("The woman's dog stands by two knives and some children.", ["woman", "dog", "knives", "children"]),
         ("A man faces the camera in the foreground of the image.", ["man"]),
         ("The vase is made of glass, and there are no flowers or books.", ["vase"]),
-        ('A sign "Dog and Duck" is above the door.', ["door"]),
-        ("The poster on the wall says bring a bottle.", ["wall"]),
+        ('A sign "Dog and Duck" is above the door.', []),
+        ("The poster on the wall says bring a bottle.", []),
         ("A cake is shaped like a train.", ["cake"]),
         ("It is the bus to Elephant Castle.", ["bus"]),
         ("It has:\n- **Sink**: a white one\n- **Microwave:** old", ["sink", "microwave"]),
@@ -76,6 +76,14 @@ def test_questions_are_grammatical_and_asked_once():
         ),
         ("It is day. The book that shows a dog is by a cat.", "It is day."),
         ("It is day. There is a pair of cats.", "It is day."),
+        ("The room has a cat and a dog, which are asleep. The bed is old.", "The bed is old."),
+        ("It is day. On the table are a cat and a dog.", "It is day."),
+        ("It is day. To the left of the bed¦, a cat sleeps.", "It is day."),
+        ("It is day. A cat is approx. 3 ft. tall.", "It is day."),
+        ("It has two pets:\n1. **Cat**:\n   The pet is grey.\n2. A dog.", "It has two pets:\n1. A dog."),
+        ("A cat sleeps here.\n\nIt is a kitchen.", "It is a kitchen."),
+        ("Sure!\n\n### Description\n\nA dog is here. A cat is too.", "Sure!\n\n### Description\n\nA dog is here."),
+        ("A child goes down a slide. A cat is here.", "A child goes down a slide."),
         ("It is day. There are cats¦ and a dog¦.", "It is day."),
         ("It is day. The box has a red, white, and blue cat¦.", "It is day."),
         ("It is day. A cat and a dog are asleep.", "It is day."),
@@ -108,6 +116,11 @@ def test_cuts(before, after):
         "Il y a un cat sur la table et une lampe.",
         'The note is white. It begins "Feed the cat. Then the cat sleeps."',
         "The sign is red. It says beware of the cat.",
+        "The board reads:\n\nCoffee and cake\nSoup with a cat",
+        "The sign says:\n- Fresh cat\n- Dogs",
+        'A poster with a cat reads "OPEN 9 TO 5".',
+        "It is day. Beware of the cat is written on the door.",
+        "Here is the data:\n{\n  name: a cat,\n  n: 2\n}",
         "The bed is empty, with no cat on it.",
         "It is a table.\n\n| pet | age |\n| a cat | 3 |",
     ],
@@ -131,7 +144,7 @@ def test_only_doubted_things_are_looked_for_in_tiles():
         asked.append([question.split()[3] for question in questions])
         return [answers[glimpse][name] for name in asked[-1]]
 
-    judge = Judge(SimpleNamespace(are_tiles=lambda: [False, True, True], ask=ask), 0.0)
+    judge = Judge(SimpleNamespace(are_tiles=lambda: [False, True, True], ask=ask), 0.0, 2.0)
     text = "A dog, a cup, a cat and a bed."
     found = Reviewer(KINDS, judge, forced=True).review(text, Trace((), [0, text.index(" bed")], [0.0, -1.0]))
     assert asked == [list(one) for one in answers]
@@ -159,6 +172,12 @@ DESCRIBING = [
     "What is in this image?",
     "What’s in the picture?",
     "What do you see?",
+    "What is this?",
+    "What can be seen in the attached image?",
+    "List the objects in this image.",
+    "Describe both images in a couple of sentences.",
+    "Explain the visual content of the image in great detail.",
+    "I need a caption for this photo.",
     "Describe the dog in this image.",
     "Provide a detailed description of the given image.",
 ]
@@ -179,6 +198,10 @@ OTHERS = [
     "What is in the box?",
     "What should I pack for this place?",
     "Write a funny caption.",
+    "Describe what I should do with this room.",
+    "Describe the words in this image.",
+    "What is the caption?",
+    "2+2=?",
     'Describe this image: {"objects": []}',
 ]
 
@@ -203,7 +226,7 @@ def test_random_answers(seed):
     judge = reviewer("cat")
     whole = judge.review(text, stops)
     assert whole.text and set(re.findall(r"[A-Za-z]+", whole.text)) <= set(re.findall(r"[A-Za-z]+", text))
-    assert "cat" not in judge.named(whole.text) or text.startswith(whole.text) and not finished_part(whole.text)
+    assert "cat" not in judge.named(whole.text) or whole.text == find_opening(text)
     for part in {finished_part(text[:length]) for length in range(len(text))}:
         assert whole.text.startswith(judge.review(part, stops, finished=False).text)
 

@@ -72,6 +72,17 @@ def test_push_moves_no_weights_and_loads_by_name(hub, base, tmp_path, photo_file
     assert pushed(hub.cli("verify", "me/paint", "--trust-remote-code", "--json"))["ok"]
 
 
+def test_the_self_check_loads_its_files_from_the_pinned_commit(hub, base, tmp_path):
+    export = ("export", "--model", "org/llava", "--push-to-hub", "me/check", "--json", "--method")
+    first = pushed(hub.cli(*export, "check", cwd=tmp_path))
+    pushed(hub.cli(*export, "vcd", cwd=tmp_path))
+    assert "things.txt" not in hub.repos["me/check"].files
+    code = """from transformers import AutoModelForImageTextToText as Auto
+print(Auto.from_pretrained("me/check", revision=sys.argv[1], trust_remote_code=True).kinds["dog"])"""
+    fresh = hub.environment | {"HF_HUB_CACHE": str(tmp_path / "empty")}
+    assert python(code, first["commit"], blocked=["tokeneng"], **fresh).split()[-1] == "thing"
+
+
 def test_refused_copy_falls_back_to_upload(hub, base):
     hub.copies = False
     result = pushed(hub.cli(*EXPORT, "--push-to-hub", "paint", "--public", "--json"))

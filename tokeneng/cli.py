@@ -280,8 +280,9 @@ def tune(as_json: bool, **arguments: Any) -> None:
     from .evaluation.summary import markdown, trial_table
 
     result = tokeneng.tune(**arguments)
-    lines = [markdown(trial_table(result["trials"])), ""] if len(result["trials"]) > ("calibration" in result) else []
-    lines.append(result["conclusion"])
+    lines = [result["conclusion"]]
+    if "held_out" in result:
+        lines = [markdown(trial_table(result["trials"])), "", *lines]
     lines += [f"The budget left {result['untried']} settings untried."] * bool(result["untried"])
     if result["preset"]:
         export = ["--model", arguments["model"], "--method", arguments["method"], "--preset", result["preset"]]

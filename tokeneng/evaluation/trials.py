@@ -135,7 +135,10 @@ def search(
 
 def measure(answerer: Answerer, folder: Path, benchmark: Benchmark, settings: Mapping[str, Any]) -> dict[str, Any]:
     """What calibrated settings gain. Calibration reads no truth, so no images need holding out."""
-    trial = Trials(answerer, folder, [benchmark], set(answerer.files)).run(settings)
+    try:
+        trial = Trials(answerer, folder, [benchmark], set(answerer.files)).run(settings)
+    except TimeoutError:
+        return {"conclusion": "The budget ended before the benefit was measured. Run this again with --force to go on."}
     result = trial["results"][benchmark.name]
     changes = ", and ".join(
         f"{name} from {result['base'][metric]:.1f}% to {result['scores'][metric]:.1f}%"

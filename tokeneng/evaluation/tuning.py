@@ -97,7 +97,7 @@ def tune(
     with scratch_export(model, method, work, revision) as folder:
         settings = exported_settings(folder)
         if catalog.checks(method):
-            answerer.deadline = end - 60 * budget * CALIBRATION_LEAVES * bool(benchmarks)
+            answerer.deadline = end - 60 * budget * CALIBRATION_LEAVES if benchmarks else end
             settings |= {} if share is None else {"share": share}
             calibration = calibrate(answerer, folder, settings, captions, max_new_tokens or Chair.max_new_tokens)
             settings |= {"threshold": calibration["threshold"]}

@@ -1,6 +1,6 @@
 """The method's part in `generate`: its scores and the request's cache."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -28,6 +28,7 @@ class Turn:
     pictures: list[list[Picture]]
     criteria: list[Any]
     watchers: list[Any] = field(default_factory=list)  # Logits processors that see the logits before all others.
+    may_stop: Callable[[int, list[int]], bool] | None = None  # For the loop guard, by prompt row and answer.
     request: Any = None  # These two are known once the stock `generate` has begun.
     config: Any = None
 
@@ -71,6 +72,8 @@ class Generation(GenerationMixin):
         length = (input_ids if mask is None else mask).shape[1] - (0 if cache is None else int(cache.get_seq_length()))
         if length < 1:
             raise ValueError("The cache already holds this whole prompt. Pass the conversation with its new tokens.")
+        if length > input_ids.shape[1]:
+            raise ValueError("The cache lacks some of the tokens before `input_ids`. Pass the whole conversation.")
         images = {name: kwargs.pop(name, None) for name in IMAGE_INPUTS}
         if pictures is None:
             pictures = self.read_images(input_ids, length, **images)

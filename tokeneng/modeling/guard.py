@@ -36,6 +36,6 @@ def is_looping(answer: Sequence[int], decode: Decode) -> bool:
 
 def stop_reason(answer: Sequence[int], decode: Decode | None, end_tokens: Sequence[int]) -> str | None:
     """Why an answer's newest token ends it, if it does. Without `decode` the guard is off."""
-    if decode and is_looping(answer, decode):
-        return "loop_guard"
-    return "end" if answer[-1] in end_tokens else None
+    if answer[-1] in end_tokens:
+        return "end"
+    return "loop_guard" if decode and is_looping(answer, decode) else None

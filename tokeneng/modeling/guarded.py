@@ -1,7 +1,6 @@
 """A model that reads its own answers: it keeps the checkpoint's tokenizer, and stops where an answer loops."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,20 +18,19 @@ HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "re
 
 @dataclass(eq=False)
 class LoopGuard:
-    """Stops a row or beam when its answer repeats a sentence, if its prompt is `guarded` and has an image."""
+    """Stops a row or beam that has an image when its answer repeats a sentence."""
 
     turn: Turn
     spelling: Spelling
-    guarded: Sequence[bool]
 
-    @functools.cached_property
-    def rows(self) -> set[int]:
-        return {row for row, has_image in enumerate(self.turn.has_image()) if has_image and self.guarded[row]}
+    def stops(self, row: int, answer: list[int]) -> bool:
+        if not (is_looping(answer, self.spelling.decode) and self.turn.has_image()[row]):
+            return False
+        return self.turn.may_stop is None or self.turn.may_stop(row, answer)
 
     def __call__(self, input_ids: Tensor, *_: Any, **__: Any) -> Tensor:
-        answers = zip(self.turn.prompt_rows(len(input_ids)), self.turn.answers(input_ids), strict=True)
-        looping = [row in self.rows and is_looping(answer, self.spelling.decode) for row, answer in answers]
-        return torch.tensor(looping, device=input_ids.device)
+        stopped = map(self.stops, self.turn.prompt_rows(len(input_ids)), self.turn.answers(input_ids))
+        return torch.tensor(list(stopped), device=input_ids.device)
 
 
 class GuardedGeneration(Generation):
@@ -83,11 +81,11 @@ class GuardedGeneration(Generation):
         return super()._upload_modified_files(working_dir, *args, **kwargs)
 
     def take_turn(self, turn: Turn, **options: Any) -> Any:
-        """`stop_on_repeat` switches the guard for this call. Without it, the settings do, for the `guarded` rows."""
-        wanted = options.pop("stop_on_repeat", None)
-        guarded = options.pop("guarded", None)
-        if wanted or guarded is None:
-            guarded = [True] * len(turn.prompt)
-        if getattr(self.current_method().settings, "stop_on_repeat", False) if wanted is None else wanted:
-            turn.criteria.append(LoopGuard(turn, self.loaded_spelling(), guarded))
+        """`stop_on_repeat` switches the guard for this call, for every kind of answer."""
+        if (wanted := options.pop("stop_on_repeat", None)) is None:
+            wanted = getattr(self.current_method().settings, "stop_on_repeat", False)
+        else:
+            turn.may_stop = None
+        if wanted:
+            turn.criteria.append(LoopGuard(turn, self.loaded_spelling()))
         return super().take_turn(turn, **options)

@@ -1,7 +1,10 @@
 """Between text and tokens in the middle of a sequence, where a tokenizer must not add or drop a leading space."""
 
+import threading
 from collections.abc import Sequence
 from typing import Any
+
+ENCODING = threading.Lock()  # A tokenizer keeps `split_special_tokens` as state.
 
 
 class Spelling:
@@ -10,9 +13,10 @@ class Spelling:
         self.anchor = self.encode_alone("a")
         self.anchor_length = len(tokenizer.decode(self.anchor, skip_special_tokens=True))
 
-    def encode_alone(self, text: str) -> list[int]:
-        """Text that spells a special token stays text."""
-        return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=True)
+    def encode_alone(self, text: str, special: bool = False) -> list[int]:
+        """Text that spells a special token stays text, unless `special` is set."""
+        with ENCODING:
+            return self.tokenizer.encode(text, add_special_tokens=False, split_special_tokens=not special)
 
     def encode(self, text: str) -> list[int]:
         anchor = "\n" if text[:1].isalnum() else "a"

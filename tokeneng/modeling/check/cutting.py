@@ -22,6 +22,10 @@ PRESENTATION = re.compile(
     r"((?!\b(although|as|because|if|that|when|where|which|while|who)\b).)*?"
     rf"\b(depicts|shows|features|contains|includes|[Tt]here (is|are)) {OPENING}+(?:{CONTENT},? ){{0,4}}{CONTENT}"
 )
+PLURAL_AFTER = re.compile(r",? (both|all|each|(which|that) (are|have|were))\b")
+OPENING_PHRASE = re.compile(
+    rf"(?i:although|if|when|while)\b[^,]*|(?i:to|next|{'|'.join(sorted(PREPOSITIONS))})\b((?!\b(is|are)\b)[^,])*"
+)
 SEPARATOR = re.compile(r"(,? (?:and|or) |, )")
 
 
@@ -60,18 +64,37 @@ def join_items(items: Sequence[str], joiner: str) -> str:
     return f"{', '.join(items[:-1])}, {joiner} {items[-1]}"
 
 
+def shorten_list(sentence: str, listing: Listing, kept: Sequence[slice]) -> str | None:
+    """The list with only some of its items, unless the words around it would then be wrong."""
+    items, first, last = [sentence[item] for item in kept], listing.items[0], listing.items[-1]
+    if not kept or (first not in kept and not can_come_first(items[0], sentence[first], listing.lead)):
+        return None
+    needs_plural = listing.lead == "are" or (last in kept and PLURAL_AFTER.match(sentence, last.stop))
+    if needs_plural and len(items) == 1 and not items[0].endswith("s"):
+        return None
+    return join_items(items, listing.joiner)
+
+
 def can_end(text: str) -> bool:
-    words = re.findall(r"[\w'’-]+", text.rpartition(":")[2])
+    clause = text.rpartition(":")[2].strip("* ")
+    words = re.findall(r"[\w'’-]+", clause)
     is_closed = text.count("(") == text.count(")") and text.count("**") % 2 == 0
-    return len(words) >= FEWEST_WORDS and words[-1].lower() not in FUNCTION_WORDS and is_closed
+    is_whole = len(words) >= FEWEST_WORDS and words[-1].lower() not in FUNCTION_WORDS
+    return is_closed and is_whole and not OPENING_PHRASE.fullmatch(clause)
+
+
+def endings(sentence: str, noun_ends: Collection[int], stops: Collection[int]) -> list[int]:
+    """Where a sentence may end, the best first: at the model's stops, or else after the thing that it presents."""
+    presented = [end for end in sorted(noun_ends) if PRESENTATION.fullmatch(sentence[:end])]
+    places = [*sorted(stops, reverse=True), *(end for end in presented[:1] if not sentence.startswith(" of ", end))]
+    return [place for place in places if not re.match(r"[\w'’-]", sentence[place : place + 1])]
 
 
 def cut_sentence(sentence: str, denied: Sequence[Mention], noun_ends: Collection[int], stops: Collection[int]) -> str:
     """A sentence without the `denied` mentions, or "" if none is left.
 
-    An item of a list is deleted alone. Otherwise the sentence ends at the last of the `stops` before the mention:
-    the offsets at which the model could have written a full stop. Failing that, it ends after the thing that it
-    presents.
+    An item of a list is deleted alone. Otherwise the sentence ends early. `stops` are the offsets at which the model
+    could have written a full stop.
     """
     listings = list(find_listings(sentence, noun_ends))
     done = ""  # What stands for `sentence[:position]`.
@@ -81,21 +104,17 @@ def cut_sentence(sentence: str, denied: Sequence[Mention], noun_ends: Collection
             continue
         listing = next((one for one in listings if one.items[0].start <= mention.start < one.items[-1].stop), None)
         if listing:
-            first, last = listing.items[0], listing.items[-1]
+            last = listing.items[-1]
             kept = [item for item in listing.items if not any(item.start <= m.start < item.stop for m in denied)]
-            if kept and (first in kept or can_come_first(sentence[kept[0]], sentence[first], listing.lead)):
-                listed = sentence[position : first.start] + join_items([sentence[i] for i in kept], listing.joiner)
+            if shortened := shorten_list(sentence, listing, kept):
+                listed = done + sentence[position : listing.items[0].start] + shortened
                 if last in kept:
-                    done += listed
+                    done = listed
                     position = last.stop
                     continue
-                if last.stop in stops and can_end(done + listed):  # What follows may be about the last item alone.
-                    return f"{done}{listed}."
-        presented = [end for end in noun_ends if PRESENTATION.fullmatch(sentence[:end])]
-        for stop in (*sorted(stops, reverse=True), *sorted(presented)[:1]):
-            if not position <= stop <= mention.start or stop in presented and sentence.startswith(" of ", stop):
-                continue
-            if not re.match(r"[\w'’-]", sentence[stop]) and can_end(ending := done + sentence[position:stop]):
-                return ending.rstrip(" ,;") + "."
-        return ""
+                if last.stop in stops and can_end(listed):  # What follows may be about the last item alone.
+                    return f"{listed}."
+        places = [place for place in endings(sentence, noun_ends, stops) if position <= place <= mention.start]
+        ending = next(filter(can_end, (done + sentence[position:place] for place in places)), "")
+        return ending and ending.rstrip(" ,;") + "."
     return done + sentence[position:]

@@ -1,8 +1,8 @@
 """Between the tokens that `generate` writes and the text that the self-check reads."""
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any
 
@@ -11,8 +11,7 @@ from torch import Tensor
 
 from ..generation import Turn
 from ..spelling import Spelling
-from .judging import Judge
-from .review import Review, Reviewer, Trace
+from .review import Review, Reviewer, Trace, find_opening
 from .sentences import finished_part
 
 LIKELY_STOP = math.log(0.01)
@@ -63,11 +62,15 @@ class Drafts:
     turn: Turn
     spelling: Spelling
     watcher: Watcher
-    reviewers: Sequence[Reviewer | None]  # For each prompt.
-    judges: dict[int, Judge] = field(default_factory=dict)  # For each returned sequence.
+    factories: Sequence[Callable[[], Reviewer] | None]  # For each prompt.
+    reviewers: dict[int, Reviewer] = field(default_factory=dict)  # For each returned sequence.
 
     def acts_on(self, row: int) -> bool:
-        return self.reviewers[row] is not None and self.turn.has_image()[row]
+        return self.factories[row] is not None and self.turn.has_image()[row]
+
+    def is_description(self, row: int, answer: list[int]) -> bool:
+        factory = self.factories[row]
+        return factory is not None and factory().applies(find_opening(self.spelling.decode(answer).strip()))
 
     def padding(self) -> int:
         return [*token_list(self.turn.config.pad_token_id), *token_list(self.turn.config.eos_token_id), 0][0]
@@ -87,9 +90,9 @@ class Drafts:
         space = text.removesuffix(text.lstrip())
         text = text.strip() if finished else finished_part(text.strip())
         review = Review(text, text)
-        if (reviewer := self.reviewers[row]) and self.acts_on(row):
-            judge = self.judges.setdefault(index, replace(reviewer.judge, odds={}))
-            review = replace(reviewer, judge=judge).review(text, self.watcher.trace(row, words, len(space)), finished)
+        if (factory := self.factories[row]) and self.acts_on(row):
+            reviewer = self.reviewers.setdefault(index, factory())
+            review = reviewer.review(text, self.watcher.trace(row, words, len(space)), finished)
         return review, space + review.text
 
     def rewrite(self, sequences: Tensor) -> tuple[Tensor, list[Review]]:
@@ -143,7 +146,7 @@ class CheckedStream:
         review, text = drafts.review(index, row, words, finished)
         piece = text[len(self.sent.get(index, "")) :] if review.text else ""
         self.sent[index] = self.sent.get(index, "") + piece
-        return drafts.spelling.encode(piece) + ending * finished
+        return drafts.spelling.encode(piece) + (ending if finished else [])
 
     def send(self, finished: bool) -> None:
         """A streamer takes one token for each sequence at a time, so those with nothing new get padding."""

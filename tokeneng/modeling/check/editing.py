@@ -5,10 +5,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
-from .sentences import Line
+from .sentences import Line, claiming_sentences
 
 PRONOUN = re.compile(
-    r"(It|Its|They|Their|He|His|She|Her|Each|Both|One of|These|This(?! (image|picture|photo|scene)))\b"
+    r"(It|Its|They|Their|He|His|She|Her|Each|Both|One of|These|This(?! (is|image|picture|photo|scene)))\b"
 )
 LEAD_IN = re.compile(r":\**$")
 LABEL = re.compile(r"[^:]{,60}:")
@@ -22,16 +22,24 @@ def lines_under(lines: Sequence[Line], index: int) -> range:
 
 def drop_dependants(text: str, lines: Sequence[Line], sentences: list[list[str]]) -> None:
     """A sentence that goes takes with it those that it is the label of, and those that refer to it by a pronoun."""
-    previous = "kept"
+    droppable = {sentence.start for sentence in claiming_sentences(text, lines)}
+
+    def drop(index: int, number: int) -> None:
+        if lines[index].sentences[number].start in droppable:
+            sentences[index][number] = ""
+
+    follows_gap = False
     for index, line in enumerate(lines):
         own = sentences[index]
         if line.marker and not own[0] and (line.depth < 0 or LABEL.match(text[line.sentences[0]])):
-            for other in (index, *lines_under(lines, index)):
-                sentences[other][:] = [""] * len(sentences[other])
+            for other in (index, *(under for under in lines_under(lines, index) if lines[under].depth > 0)):
+                for number in range(len(sentences[other])):
+                    drop(other, number)
+        follows_gap = follows_gap and line.gap.count("\n") < 2
         for number, sentence in enumerate(own):
-            if not previous and PRONOUN.match(sentence):
-                own[number] = ""
-            previous = own[number]
+            if follows_gap and PRONOUN.match(sentence):
+                drop(index, number)
+            follows_gap = not own[number]
 
 
 def drop_empty_headings(lines: Sequence[Line], sentences: list[list[str]], finished: bool) -> None:

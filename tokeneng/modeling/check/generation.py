@@ -1,6 +1,7 @@
 """The self-check: ask the model about each thing that its answer names, and cut what it denies."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from .drafts import CheckedStream, Drafts, Watcher
 from .judging import Judge
 from .review import Reviewer
 from .scope import asks_for_description, is_english_prose
+from .sentences import reads_out
 from .settings import followed_by_check
 from .template import ChatFormat
 from .things import WORD_LIST, read_word_list
@@ -40,14 +42,15 @@ class CheckedGeneration(GuardedGeneration):
         super().save_text_files(folder)
         (folder / WORD_LIST).write_text(self.word_list, encoding="utf-8")
 
-    def reviewer(self, turn: Turn, row: int, forced: bool) -> Reviewer | None:
-        """None for a prompt whose answer is to be left alone."""
-        request, beginning = self.chat.last_turn(turn.prompt[row].tolist())
-        is_plain = not beginning or is_english_prose(beginning) and beginning.count('"') % 2 == 0
-        if not (forced or is_plain and asks_for_description(request, self.kinds)):
+    def reviewer_factory(self, turn: Turn, row: int, forced: bool) -> Callable[[], Reviewer] | None:
+        """None for a prompt whose answers are to be left alone. Its answers' reviewers share what the model read."""
+        request, beginning = self.chat.last_request(turn.prompt[row].tolist())
+        is_plain = not beginning or (is_english_prose(beginning) and not reads_out(beginning))
+        if not (forced or (is_plain and asks_for_description(request, self.kinds))):
             return None
-        judge = Judge(Witness(self, self.chat, turn, row), self.current_method().settings.threshold)
-        return Reviewer(self.kinds, judge, forced, continues=bool(beginning))
+        witness, settings = Witness(self, self.chat, turn, row), self.current_method().settings
+        judge = partial(Judge, witness, settings.threshold, settings.page_threshold)
+        return lambda: Reviewer(self.kinds, judge(), forced, continues=bool(beginning))
 
     def take_turn(self, turn: Turn, **options: Any) -> Any:
         """`check` decides for this call whether the answers are descriptions. A returned dict gains `reviews`."""
@@ -56,14 +59,14 @@ class CheckedGeneration(GuardedGeneration):
         check = options.pop("check", None)
         spelling = self.loaded_spelling()
         rows = range(len(turn.prompt))
-        reviewers = [None if check is False else self.reviewer(turn, row, bool(check)) for row in rows]
-        drafts = Drafts(turn, spelling, Watcher(turn, spelling, self.chat.full_stops), reviewers)
-        if any(reviewers):
+        factories = [None if check is False else self.reviewer_factory(turn, row, bool(check)) for row in rows]
+        drafts = Drafts(turn, spelling, Watcher(turn, spelling, self.chat.full_stops), factories)
+        if any(factories):
             turn.watchers.append(drafts.watcher)
             if options.get("streamer") is not None:
                 options["streamer"] = CheckedStream(options["streamer"], drafts)
         if not hasattr(self.method_class.settings_class, "stop_on_repeat"):  # The guard is the self-check's own.
-            options["guarded"] = [reviewer is not None for reviewer in reviewers]
+            turn.may_stop = drafts.is_description
 
         output = super().take_turn(turn, **options)
         untrimmed = output if torch.is_tensor(output) else output.sequences

@@ -8,7 +8,6 @@ from typing import Protocol
 
 TILE_HANDICAP = 1.0  # Of several tiles, one says yes by chance more often than the whole image does.
 PAGE_QUESTION = "Is this image a document, a chart or a screenshot?"
-PAGE_MARGIN = 2.0
 
 
 class Asking(Protocol):
@@ -23,6 +22,7 @@ class Asking(Protocol):
 class Judge:
     witness: Asking
     threshold: float
+    page_threshold: float
     odds: dict[str, float] = field(default_factory=dict)  # By question. None is asked twice.
 
     def weigh(self, certainties: Mapping[str, float]) -> None:
@@ -42,4 +42,4 @@ class Judge:
 
     @functools.cached_property
     def sees_a_page(self) -> bool:
-        return self.witness.ask(None, [PAGE_QUESTION])[0] > self.threshold + PAGE_MARGIN
+        return self.witness.ask(None, [PAGE_QUESTION])[0] > self.page_threshold

@@ -10,7 +10,7 @@ from .cutting import cut_sentence
 from .editing import apply_cuts
 from .judging import Judge
 from .scope import CODE, describes_a_page, is_english_prose
-from .sentences import claims, split_lines
+from .sentences import claiming_sentences, claims, split_lines
 from .things import Mention, find_nouns, question_about
 
 
@@ -34,6 +34,12 @@ class Review:
 
 def probability(odds: float) -> float:
     return (1 + math.tanh(odds / 2)) / 2
+
+
+def find_opening(text: str) -> str:
+    """An answer up to its first real sentence. It decides whether the check acts, so a stream need not wait."""
+    sentences = (span for line in split_lines(text) if line.depth >= 0 for span in line.sentences)
+    return next((text[: span.stop] for span in sentences if len(text[span].split()) >= 3), "")
 
 
 class Trace(NamedTuple):
@@ -61,12 +67,11 @@ class Reviewer:
         return [] if CODE.search(claimed) else find_nouns(claimed, self.kinds)
 
     def named(self, text: str) -> set[str]:
-        return {noun.name for line in split_lines(text) for span in line.sentences for noun in self.nouns(text[span])}
+        return {noun.name for span in claiming_sentences(text, split_lines(text)) for noun in self.nouns(text[span])}
 
     def applies(self, opening: str) -> bool:
-        """Judged by an answer's first sentence, so that a stream need not wait for the rest."""
         is_prose = self.continues or is_english_prose(opening)
-        return self.forced or is_prose and not describes_a_page(opening) and not self.judge.sees_a_page
+        return self.forced or (is_prose and not describes_a_page(opening) and not self.judge.sees_a_page)
 
     def weigh_things(self, nouns: Sequence[tuple[slice, list[Mention]]], trace: Trace) -> dict[str, Thing]:
         """A thing is judged once, as it is first named."""
@@ -86,11 +91,14 @@ class Reviewer:
 
     def review(self, text: str, trace: Trace, finished: bool = True) -> Review:
         """The review of an answer's first sentences, not `finished`, is how the whole answer's review begins."""
-        lines = split_lines(text)
-        spans = [span for line in lines for span in line.sentences]
-        if not spans or not self.applies(text[spans[0]]):
+        opening = find_opening(text)
+        if not (opening or finished):
+            return Review("", text)
+        if not text or not self.applies(opening or text):
             return Review(text, text)
-        nouns = [(span, self.nouns(text[span])) for span in spans[self.continues :]]
+        lines = split_lines(text)
+        spans = [span for span in claiming_sentences(text, lines) if span.start > 0 or not self.continues]
+        nouns = [(span, self.nouns(text[span])) for span in spans]
         things = self.weigh_things(nouns, trace)
 
         cuts = {}
@@ -100,7 +108,7 @@ class Reviewer:
                 cuts[span.start] = cut_sentence(text[span], denied, {noun.end for noun in own}, own_stops)
         trimmed = apply_cuts(text, lines, cuts, finished)
         if finished and not trimmed:
-            trimmed = text[: spans[0].stop]
+            trimmed = opening or text
         left = self.named(trimmed)
         for thing in things.values():
             thing.kept = thing.name in left

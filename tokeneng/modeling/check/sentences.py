@@ -1,18 +1,21 @@
 """Splitting an answer into lines and sentences, and telling which of their words make a claim about the image."""
 
 import re
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+DEEPEST_HEADING = 6
 LINE = re.compile(r"(?P<marker>(?:[-*+•]|\d{1,3}[.)]|#+)[ \t]+(?=\S))?(?P<words>\S(?:.*\S)?)")
 SENTENCE = re.compile(
     r"""\S.*?(?:
-        (?<!\b[A-Z])(?<!\be\.g)(?<!\bi\.e)(?<!\b[MD]r)(?<!\bMrs)(?<!\bSt)[.!?]+["”')*]*(?=\s)
+        (?<!\b[A-Z])(?<!\be\.g)(?<!\bi\.e)(?<!\b[MD]r)(?<!\bMrs)(?<!\b[MS]t)(?<!\bapprox)(?<!\bft)(?<!\bvs)
+        (?<![.!?])[.!?]+["”')*]*(?=\s)
         |$
     )""",
     re.VERBOSE,
 )
-# A quotation that is still open runs to the end of the text, or with single quotes to the end of the line.
-QUOTATION = re.compile(r"""(?<!\d)"[^"]*"?|“[^”]*”?|`+[^`]*`*|(?<![\w.,])['‘](?:[^'’\n]|['’](?=\w))*['’]?""")
+# Code counts as quoted. A quotation that is still open runs to the end of the text, or after ' of the line.
+QUOTATION = re.compile(r"""(?<!\d)"[^"]*"?|“[^”]*”?|`+[^`]*`*|\{[^}]*\}?|(?<![\w.,])['‘](?:[^'’\n]|['’](?=\w))*['’]?""")
 NEGATION = r"\b(no|not|none|never|neither|nor|without|cannot|lack\w*|absen\w+|devoid|free of)\b|n['’]t\b"
 LIKENESS = r"\b(shaped? (like|of)|resembl\w+|reminiscent of|similar to|as if)\b"
 READING = (
@@ -30,10 +33,11 @@ class Line(NamedTuple):
     @property
     def depth(self) -> int:
         """A line belongs to the last one before it of lower depth."""
-        if not self.marker or self.marker[0] == "#":
-            return self.marker.count("#") - 7 if self.marker else 0
+        if self.marker.startswith("#"):
+            return self.marker.count("#") - DEEPEST_HEADING - 1
         indentation = len(self.gap.rpartition("\n")[2]) if "\n" in self.gap else 0
-        return 2 * indentation + (1 if self.marker[0].isdigit() else 2)
+        rank = 0 if not self.marker else 1 if self.marker[0].isdigit() else 2  # Bullets go under numbers.
+        return 3 * indentation + rank
 
 
 def without_quotations(text: str) -> str:
@@ -64,8 +68,24 @@ def finished_part(text: str) -> str:
     return text[: sentences[-2].stop] if len(sentences) > 1 else ""
 
 
+def reads_out(sentence: str) -> bool:
+    """Whether a sentence gives words that stand in the image."""
+    return bool(QUOTATION.search(sentence) or re.search(READING, sentence, re.IGNORECASE))
+
+
+def claiming_sentences(text: str, lines: Sequence[Line]) -> Iterator[slice]:
+    """All but those that read words out, and the paragraph after one that ends in a colon: "The sign says:"."""
+    announced = copying = False
+    for line in lines:
+        copying = announced or (copying and line.gap.count("\n") < 2)
+        if not copying:
+            yield from (sentence for sentence in line.sentences if not reads_out(text[sentence]))
+        last = text[line.sentences[-1]]
+        announced = last.rstrip("*").endswith(":") and reads_out(last)
+
+
 def claims(sentence: str) -> str:
-    """The part of a sentence that says what is in view: up to a negation, a likeness, or words that it reads out."""
-    plain = IDIOM.sub(lambda idiom: "_" * len(idiom[0]), without_quotations(sentence))
-    endings = [re.search(pattern, plain, re.IGNORECASE) for pattern in (NEGATION, LIKENESS, READING)]
-    return plain[: min((ending.start() for ending in endings if ending), default=None)]
+    """The part of a sentence that says what is in view: up to a negation or a likeness."""
+    plain = IDIOM.sub(lambda idiom: "_" * len(idiom[0]), sentence)
+    ending = re.search(f"{NEGATION}|{LIKENESS}", plain, re.IGNORECASE)
+    return plain[: ending.start()] if ending else plain

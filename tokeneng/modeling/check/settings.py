@@ -14,6 +14,9 @@ class CheckSettings(Settings):
 
     threshold: float = setting(0.0, float, "a thing is denied if its log-odds are below this", low=-math.inf)
     share: float = setting(0.2, float, "the share of things that calibration sets the threshold to deny", high=1)
+    page_threshold: float = setting(
+        2.0, float, "above these log-odds an image is a page, and left alone", low=-math.inf
+    )
     stop_on_repeat: bool = setting(True, bool, "end an answer at its first repeated sentence")
 
 

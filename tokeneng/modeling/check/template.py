@@ -14,10 +14,12 @@ class ChatFormat:
         self.spelling = spelling
         self.image_token = image_token
         tokenizer = spelling.tokenizer
-        self.specials = re.compile("|".join(map(re.escape, tokenizer.get_added_vocab())) + r"|<row_\d+_col_\d+>")
+        marks = [*tokenizer.get_added_vocab(), *re.findall(r"<.+?>", "".join(image_marks))]
+        self.specials = re.compile("|".join([*map(re.escape, marks), r"<row_\d+_col_\d+>"]))
 
         opening, self.closing = self.render([]).split(SLOT)
         self.user_mark = last_word(opening.removeprefix(tokenizer.bos_token or ""))
+        self.usual_preamble = self.plain(opening.rpartition(self.user_mark)[0]) if self.user_mark else ""
         self.answer_mark = last_word(self.closing)
         placeholder = tokenizer.convert_ids_to_tokens(image_token)
         before, comes_first, gap = self.render([{"type": "image"}]).partition(SLOT)[0].rpartition(placeholder)
@@ -38,17 +40,25 @@ class ChatFormat:
         turn = {"role": "user", "content": [*images, {"type": "text", "text": SLOT}]}
         return self.spelling.tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
 
-    def last_turn(self, prompt: list[int]) -> tuple[str, str]:
-        """The user's last words, and any beginning that the prompt gives the answer."""
+    def plain(self, text: str) -> str:
+        return " ".join(self.specials.sub(" ", text).split())
+
+    def last_request(self, prompt: list[int]) -> tuple[str, str]:
+        """The newest instruction, and any beginning that the prompt gives the answer.
+
+        A turn that holds only images follows an earlier turn's instruction, or the system prompt's.
+        """
         text = self.spelling.decode([token for token in prompt if token != self.image_token], special=True)
-        turn = text.rpartition(self.user_mark)[2] if self.user_mark else text
-        request, _, beginning = turn.partition(self.answer_mark) if self.answer_mark else (turn, "", "")
-        return self.specials.sub(" ", request).strip(), self.specials.sub("", beginning).strip()
+        parts = text.split(self.user_mark) if self.user_mark else [text]
+        turns = [part.partition(self.answer_mark or SLOT) for part in parts]
+        requests = [self.plain(request) for request, _, _ in turns]
+        requests[0] = requests[0].removeprefix(self.usual_preamble)
+        return next(filter(None, reversed(requests)), ""), self.plain(turns[-1][2])
 
     def question_tokens(self, question: str) -> list[int]:
         """What follows an image's last visual token, up to the token that says yes or no."""
         text = self.image_ending + question + ANSWER_FORMAT + self.closing
-        return self.spelling.tokenizer.encode(text, add_special_tokens=False)[1:] + self.reply_opening
+        return self.spelling.encode_alone(text, special=True)[1:] + self.reply_opening
 
 
 def last_word(text: str) -> str:
