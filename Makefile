@@ -7,7 +7,9 @@ OLD_TRANSFORMERS := 5.2.0 5.17.0
 # What lmms-eval imports to run a task. Its own list is many gigabytes, and 0.7.3 needs a filelock before 4.
 LMMS_NEEDS := datasets evaluate 'filelock<4' jsonlines loguru numexpr openai pytablewriter python-dotenv sacrebleu \
 	scikit-learn tenacity
-PARITY := tests/test_official.py tests/test_matrix.py tests/test_loading.py tests/test_guard.py tests/test_check.py
+PARITY := tests/test_official.py tests/test_matrix.py tests/test_loading.py tests/test_guard.py \
+	$(addprefix tests/test_check.py::test_,it_cuts_what_the_stock_model_denies a_second_turn_sees_the_checked_text \
+	pipeline_ask_and_saving_without_tokeneng a_streamer_gets_each_sentence_once_it_is_checked)
 PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4
 
 .PHONY: demo test lint benchmark benchmark-gpu

@@ -21,6 +21,7 @@ PAIRS = [
     for family, config in tiny.FAMILIES.items()
     for method in tiny.METHODS
     if not catalog.refusal(method, config["model_type"], "torch")
+    and (family != "smolvlm" or method in ("paint", "seeme"))  # It shares all its code with idefics3.
 ]
 
 
@@ -44,7 +45,7 @@ def make_case(source, tmp_path_factory):
 
 @pytest.fixture(params=PAIRS, ids="+".join)
 def case(request, make_case):
-    """The matrix: every method on every family."""
+    """The matrix: methods on families."""
     return make_case(*request.param)
 
 

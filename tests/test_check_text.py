@@ -84,6 +84,7 @@ def test_questions_are_grammatical_and_asked_once():
         ("A cat sleeps here.\n\nIt is a kitchen.", "It is a kitchen."),
         ("Sure!\n\n### Description\n\nA dog is here. A cat is too.", "Sure!\n\n### Description\n\nA dog is here."),
         ("A child goes down a slide. A cat is here.", "A child goes down a slide."),
+        ("It is day. On the left, there is a large metal¦ cat.", "It is day."),
         ("It is day. There are cats¦ and a dog¦.", "It is day."),
         ("It is day. The box has a red, white, and blue cat¦.", "It is day."),
         ("It is day. A cat and a dog are asleep.", "It is day."),

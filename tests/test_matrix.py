@@ -299,7 +299,8 @@ def test_no_warnings(case, caplog, monkeypatch):
         return set(caplog.messages)
 
     monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
-    inputs, stock_config = case.encode(ONE), type(case.model).__base__.config_class
+    family = next(parent for parent in type(case.model).__mro__ if parent.__name__.startswith("Mitigated"))
+    inputs, stock_config = case.encode(ONE), family.config_class
     # In transformers 5.17.0 the stock Idefics3 config warns of its own defaults.
     assert logged(lambda: load(case.folder).generate(**inputs, max_new_tokens=3)) <= logged(stock_config)
 

@@ -50,8 +50,9 @@ def guidance_graph(model: Any) -> Graph:
 
 
 def runner_source(family: str) -> str:
-    planner = catalog.layout(family).plan_images.__name__
-    body = link("runner.cli", {"chosen_planner": planner}, {planner: f"families.{family}.layout"})
+    planner = catalog.layout(family).plan_images
+    home = planner.__module__.removeprefix(f"{MODELING}.")
+    body = link("runner.cli", {"chosen_planner": planner.__name__}, {planner.__name__: home})
     return with_header("Runs this folder's ONNX graphs without torch. See `python run_onnx.py --help`.", body)
 
 

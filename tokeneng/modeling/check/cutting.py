@@ -22,6 +22,7 @@ PRESENTATION = re.compile(
     r"((?!\b(although|as|because|if|that|when|where|which|while|who)\b).)*?"
     rf"\b(depicts|shows|features|contains|includes|[Tt]here (is|are)) {OPENING}+(?:{CONTENT},? ){{0,4}}{CONTENT}"
 )
+QUALIFIERS = re.compile(rf"(?: {CONTENT}(?<!ing))* ")  # No sentence ends within "a large metal bowl".
 PLURAL_AFTER = re.compile(r",? (both|all|each|(which|that) (are|have|were))\b")
 OPENING_PHRASE = re.compile(
     rf"(?i:although|if|when|while)\b[^,]*|(?i:to|next|{'|'.join(sorted(PREPOSITIONS))})\b((?!\b(is|are)\b)[^,])*"
@@ -115,6 +116,7 @@ def cut_sentence(sentence: str, denied: Sequence[Mention], noun_ends: Collection
                 if last.stop in stops and can_end(listed):  # What follows may be about the last item alone.
                     return f"{listed}."
         places = [place for place in endings(sentence, noun_ends, stops) if position <= place <= mention.start]
+        places = [place for place in places if not QUALIFIERS.fullmatch(sentence, place, mention.start)]
         ending = next(filter(can_end, (done + sentence[position:place] for place in places)), "")
         return ending and ending.rstrip(" ,;") + "."
     return done + sentence[position:]
