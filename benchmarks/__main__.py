@@ -1,4 +1,4 @@
-"""python -m benchmarks: every table in docs/speed.md."""
+"""python -m benchmarks: the tables in docs/speed.md, but for the self-check's."""
 
 from pathlib import Path
 

@@ -19,6 +19,9 @@ def marked_words(answer: Answer) -> list[tuple[re.Match[str], bool]]:
     words = list(WORD.finditer(answer.untrimmed))
     matcher = SequenceMatcher(None, [word[0] for word in words], WORD.findall(answer.text), autojunk=False)
     kept = {block.a + index for block in matcher.get_matching_blocks() for index in range(block.size)}
+    for change, start, end, _, _ in matcher.get_opcodes():
+        if change == "delete" and start and words[start - 1][0] == words[end - 1][0] and words[end - 1][0].isalpha():
+            kept ^= {start - 1, end - 1}  # "a [cup, a] fork" reads better as "[a cup,] a fork".
     return [(word, index not in kept) for index, word in enumerate(words)]
 
 
