@@ -32,7 +32,7 @@ def things_within(answer: Answer, start: int, end: int) -> list[Thing]:
 def explain(answer: Answer) -> str:
     """Each cut passage, after the denied things in it."""
     denied = sum(thing.denied for thing in answer.things)
-    lines = [f"The self-check asked about {len(answer.things)} things, and the model denied {denied}."]
+    lines = [f"Self-check: the model denied {denied} of {len(answer.things)} named things."]
     for is_cut, group in groupby(marked_words(answer), key=lambda marked: marked[1]):
         words = [word for word, _ in group]
         start, end = words[0].start(), words[-1].end()
