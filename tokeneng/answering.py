@@ -11,7 +11,7 @@ from PIL import Image
 from .catalog import checks
 from .files import read_json
 from .locating import locate
-from .modeling.chat import check_decoding, encode_chat
+from .modeling.chat import check_context, check_decoding, encode_chat, set_longest_edge
 from .modeling.check.review import Thing
 from .modeling.guard import stop_reason
 from .modeling.photos import open_photo
@@ -57,9 +57,11 @@ def torch_answers(
 
     inputs = encode_chat(processor, photos, prompt)
     input_ids = inputs.pop("input_ids").to(model.device)
+    check_context(vars(model.config.text_config), input_ids.shape[1])
     with torch.no_grad():
         options = {"pictures": model.read_images(input_ids, **inputs), "attention_mask": torch.ones_like(input_ids)}
     options |= {"max_new_tokens": how.max_new_tokens, "do_sample": how.temperature > 0, "num_beams": 1}
+    options |= {"num_return_sequences": 1, "tokenizer": processor.tokenizer}  # Stop strings need it.
     if how.temperature:
         options |= {"temperature": float(how.temperature), "top_p": how.top_p, "top_k": 0}
 
@@ -72,7 +74,8 @@ def torch_answers(
         tokens = output.sequences[0, input_ids.shape[1] :].tolist()
         written = getattr(output, "untrimmed_sequences", output.sequences)[0, input_ids.shape[1] :].tolist()
         decode = Spelling(processor.tokenizer).decode if guarded and photos else None
-        reason = stop_reason(written, decode, end_tokens(model)) or "max_new_tokens"
+        reason = stop_reason(written, decode, end_tokens(model))
+        reason = reason or ("end" if len(written) < how.max_new_tokens else "max_new_tokens")
         result = Answer(processor.decode(tokens, skip_special_tokens=True).strip(), tokens, reason)
         for review in getattr(output, "reviews", ()):
             result.checked = review.checked
@@ -108,6 +111,7 @@ def run(
     check: bool | None = None,
     compare: bool = False,
     runtime: str = "torch",
+    longest_edge: int | None = None,
     dtype: str | None = None,
     device: str | None = None,
     trust_remote_code: bool = False,
@@ -125,18 +129,18 @@ def run(
             "ONNX graphs have their method and dtype built in. For --compare or --dtype, use --runtime torch."
         )
     photos = [open_photo(one) for one in ([image] if isinstance(image, Photo) else image)]
-    folder, how = (
-        locate(checkpoint, trust_remote_code, revision),
-        Decoding(max_new_tokens, temperature, top_p, seed, stop_on_repeat),
-    )
+    folder = locate(checkpoint, trust_remote_code, revision)
+    how = Decoding(max_new_tokens, temperature, top_p, seed, stop_on_repeat)
     if check and not checks(read_json(folder / "config.json")["mitigation"]["method"]):
         raise ValueError(f"{checkpoint} has no self-check. Export its base model with --method check.")
     if runtime == "onnx":
         runner = open_runner(folder, device)
+        set_longest_edge(runner.processor, longest_edge)
         tokens, reasons = zip(*runner.tokens(photos, prompt, **asdict(how)), strict=True)
         return Answer(
             runner.processor.decode(list(tokens), skip_special_tokens=True).strip(), list(tokens), reasons[-1]
         )
     from .loading import load
 
-    return torch_answers(*load(folder, device=device, dtype=dtype), photos, prompt, how, compare, check)
+    model, processor = load(folder, device=device, dtype=dtype, longest_edge=longest_edge)
+    return torch_answers(model, processor, photos, prompt, how, compare, check)

@@ -72,16 +72,17 @@ def show_push(as_json: bool, pushed: Any) -> None:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 revision_option = click.option("--revision", help="Branch, tag or commit of a Hub repository.")
-model_options = options(
-    click.option("--model", required=True, help="An alias from `tokeneng list`, a Hub id or a folder."),
-    click.option("--method", required=True, help="A method from `tokeneng list`, or one with +check after it."),
-    revision_option,
+model_option = click.option(
+    "--model", required=True, help="An alias from `tokeneng list`, a Hub id or a folder: a model, adapter or export."
 )
+METHOD_HELP = "A method from `tokeneng list`, or one with +check after it."
+edge_option = click.option("--longest-edge", type=int, help="For SmolVLM: 1024 gives at most 5 tiles in place of 17.")
 device_options = options(
     click.option("--dtype", help="float32, bfloat16 or float16.  [default: the fastest here]"),
     click.option("--device", help="cpu, cuda, cuda:1, mps, ...  [default: the fastest here]"),
 )
 loading_options = options(
+    edge_option,
     device_options,
     click.option("--trust-remote-code", is_flag=True, help="Allow a Hub id, whose code will run."),
     revision_option,
@@ -95,7 +96,7 @@ truth_options = options(
     click.option(
         "--truth", "--data", "truth", multiple=True, help="The ground truth's file or folder; may be repeated."
     ),
-    click.option("--synonyms", help="CHAIR's word list.  [default: downloaded from its authors]"),
+    click.option("--synonyms", help="Other names for objects.  [default for chair: downloaded from its authors]"),
 )
 generation_options = options(
     click.option("--images", required=True, help="The images' folder."),
@@ -103,7 +104,7 @@ generation_options = options(
     click.option("--limit", type=int, help="Use only this many images, chosen at random."),
     click.option("--max-new-tokens", type=click.IntRange(1), help="[default: 512 for captions, 8 for questions]"),
     click.option("--batch-size", default=8),
-    click.option("--longest-edge", type=int, help="For SmolVLM: 1024 gives at most 5 tiles in place of 17."),
+    edge_option,
     device_options,
 )
 
@@ -115,16 +116,21 @@ def main() -> None:
 
 
 @main.command()
-@model_options
+@model_option
+@click.option("--method", help=f"{METHOD_HELP}  [default: an earlier export's]")
+@revision_option
 @click.option("--output", "-o", help="The folder to write.  [default: ./MODEL-METHOD]")
 @click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", callback=parse_settings, help="A setting, as JSON."
 )
 @click.option("--preset", help="default, paper, or a file from `tokeneng tune`.")
+@edge_option
 @click.option("--link", is_flag=True, help="Hard-link the weights in place of copying them.")
 @click.option("--force", is_flag=True, help="Replace an earlier export in the output folder.")
 @click.option(
-    "--format", type=click.Choice(["torch", "onnx"], case_sensitive=False), default="torch", help="onnx adds graphs."
+    "--format",
+    type=click.Choice(["torch", "onnx"], case_sensitive=False),
+    help="onnx adds graphs.  [default: torch, or an earlier export's]",
 )
 @click.option("--quantize", metavar="int8", help="Quantize the ONNX decoder, for CPUs.")
 @click.option("--dtype", metavar="float16", help="The ONNX graphs' dtype, for CUDA.  [default: float32]")
@@ -184,15 +190,17 @@ def run(
 
         click.echo(f"\n{explain(answer)}", err=True)
     if answer.stopped_by == "loop_guard":
-        click.echo("The loop guard ended the answer at a repeated sentence.", err=True)
+        click.echo("The loop guard ended the answer where it began to repeat itself.", err=True)
 
 
 @main.command()
 @click.argument("checkpoint")
-@loading_options
+@device_options
+@click.option("--trust-remote-code", is_flag=True, help="Run code that is not tokeneng's own.")
+@revision_option
 @json_option
 def verify(as_json: bool, **arguments: Any) -> None:
-    """Prove that an export is whole and its method runs."""
+    """Prove that an export is whole, that its code is tokeneng's, and that its method runs."""
     result = tokeneng.verify(**arguments)
     show(as_json, result, "\n".join(f"ok  {name}: {finding}" for name, finding in result["checks"].items()))
 
@@ -238,14 +246,16 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 
 
 @main.command()
-@click.argument("benchmark", metavar="chair|pope|mme|amber")
+@click.argument("benchmark", metavar="chair|pope|mme|amber|custom")
 @click.option("--answers", required=True, help="The answers' file, or for MME their folder.")
 @truth_options
 @json_option
 def score(as_json: bool, **arguments: Any) -> None:
-    """Score existing answers by a benchmark's official rules."""
+    """Score existing answers, by a benchmark's official rules or against your own truth."""
+    from .evaluation.summary import score_lines
+
     result = tokeneng.score(**arguments)
-    show(as_json, result, "\n".join(f"{name:24}{round(value, 2)}" for name, value in result.items()))
+    show(as_json, result, score_lines(result))
 
 
 @main.command("eval")
@@ -259,14 +269,17 @@ def score(as_json: bool, **arguments: Any) -> None:
 @json_option
 def eval_(as_json: bool, **arguments: Any) -> None:
     """Measure exports beside their base model. A rerun resumes."""
-    from .evaluation.summary import conditions, markdown, table
+    from .evaluation.summary import conditions, markdown, remarks, table
 
     if "report" in (results := tokeneng.eval(**arguments)):  # Of several processes, the first one prints.
-        show(as_json, results, f"{markdown(table(results))}\n\n{conditions(results)}\nReport: {results['report']}")
+        lines = [markdown(table(results)), "", conditions(results), *remarks(results), f"Report: {results['report']}"]
+        show(as_json, results, "\n".join(lines))
 
 
 @main.command()
-@model_options
+@model_option
+@click.option("--method", required=True, help=METHOD_HELP)
+@revision_option
 @generation_options
 @click.option("--share", type=float, help="For check: the share of things to deny.  [default: the model's]")
 @click.option("--budget", default=30.0, help="Minutes.")

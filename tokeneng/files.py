@@ -1,6 +1,8 @@
 """Reading and writing the JSON files of checkpoints and results."""
 
 import json
+import shutil
+import uuid
 from pathlib import Path
 from typing import Any
 
@@ -27,7 +29,12 @@ def fill_in(path: Path, defaults: dict[str, Any]) -> None:
 
 
 def replace_text(path: Path, text: str) -> None:
-    """Write a file whole or not at all, and never through a link to another."""
-    partial = path.with_name(f".{path.name}.partial")
-    partial.write_text(text, encoding="utf-8", newline="\n")
-    partial.replace(path)
+    """Write a file whole or not at all, with the mode that it had, and never through a link to another."""
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        partial.write_text(text, encoding="utf-8", errors="replace", newline="\n")
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,5 +1,6 @@
 """Loading an export in PyTorch, on a device and in a dtype that are fast on this machine."""
 
+import statistics
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +8,10 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
+from .exporter.shards import read_header
+from .files import read_json
 from .locating import locate
+from .modeling.chat import set_longest_edge
 from .modeling.settings import unknown
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -15,6 +19,12 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 def weight_bytes(folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
+def is_float16(folder: Path) -> bool:
+    """Whether most weights are stored so. A config's dtype is often stale."""
+    tensors = [entry for path in folder.glob("*.safetensors") for entry in read_header(path).tensors.values()]
+    return statistics.mode(entry["dtype"] for entry in tensors if entry["dtype"] in ("F16", "BF16", "F32")) == "F16"
 
 
 def pick_device(name: str | None) -> torch.device:
@@ -36,8 +46,9 @@ def pick_dtype(name: str | None, device: torch.device, folder: Path) -> torch.dt
         if name not in DTYPES:
             raise ValueError(unknown("dtype", name, DTYPES))
         return DTYPES[name]
-    if device.type == "cuda":
-        return torch.bfloat16 if torch.cuda.is_bf16_supported(including_emulation=False) else torch.float16
+    if device.type == "cuda":  # Bfloat16 would round away the last three bits of float16 weights.
+        has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bfloat16 and not is_float16(folder) else torch.float16
     if device.type != "cpu":
         return torch.float16
     # Without bfloat16 instructions float32 is faster, but a large model would not fit in it.
@@ -50,15 +61,20 @@ def load(
     *,
     device: str | None = None,
     dtype: str | None = None,
+    longest_edge: int | None = None,
     trust_remote_code: bool = False,
     revision: str | None = None,
 ) -> tuple[Any, Any]:
     """An export's model and processor. A folder's code always runs; a Hub id's needs `trust_remote_code`."""
-    folder, place = locate(checkpoint, trust_remote_code, revision), pick_device(device)
+    folder = locate(checkpoint, trust_remote_code, revision)
+    place = pick_device(device)
+    options: dict[str, Any] = {"dtype": pick_dtype(dtype, place, folder)}
+    processor = AutoProcessor.from_pretrained(folder, trust_remote_code=True)
+    set_longest_edge(processor, longest_edge)
+    if is_quantised := "quantization_config" in read_json(folder / "config.json"):
+        options["device_map"] = place  # Quantised weights cannot be moved afterwards.
     try:
-        model = AutoModelForImageTextToText.from_pretrained(
-            folder, trust_remote_code=True, dtype=pick_dtype(dtype, place, folder)
-        )
+        model = AutoModelForImageTextToText.from_pretrained(folder, trust_remote_code=True, **options)
     except SafetensorError as error:
         raise ValueError(f"A weight file of {checkpoint} is damaged ({error}). Export or download it again.") from None
-    return model.to(place), AutoProcessor.from_pretrained(folder, trust_remote_code=True)
+    return model if is_quantised else model.to(place), processor

@@ -14,6 +14,7 @@ from .exporter.processing import LOADABLE
 from .locating import locate
 from .modeling.chat import encode_chat
 from .modeling.spelling import Spelling
+from .trust import foreign_code
 
 STEPS = 4
 PROMPT = "Describe this image."
@@ -28,6 +29,17 @@ def test_card() -> Image.Image:
         Image.radial_gradient("L"),
     ]
     return Image.merge("RGB", [band.resize((320, 80)) for band in bands])
+
+
+def check_code(folder: Path, manifest: Manifest, trusted: bool) -> str:
+    if not (foreign := ", ".join(foreign_code(folder, manifest))):
+        return "all is as a release of tokeneng writes it"
+    if not trusted:
+        raise ValueError(
+            f"{foreign} holds or names code that no release of tokeneng up to this one writes, so nothing was run. "
+            "Replace it with `tokeneng export --model FOLDER`, or read it and pass --trust-remote-code."
+        )
+    return f"NOT CHECKED: {foreign} is not tokeneng's own, and ran only because of --trust-remote-code"
 
 
 def generate_steps(model: Any, inputs: dict[str, Any]) -> Any:
@@ -75,7 +87,11 @@ def stock_logits(folder: Path, family: str, inputs: dict[str, Any], sequence: An
     inputs = {name: value.to(like.dtype) if value.is_floating_point() else value for name, value in inputs.items()}
     inputs |= {"input_ids": sequence[:, :-1], "attention_mask": torch.ones_like(sequence[:, :-1])}
     with torch.no_grad():
-        return model.to(like.device)(**inputs, logits_to_keep=STEPS).logits[0].float()
+        return (
+            (model if hasattr(config, "quantization_config") else model.to(like.device))(**inputs, logits_to_keep=STEPS)
+            .logits[0]
+            .float()
+        )
 
 
 def compare_onnx(folder: Path, inputs: dict[str, Any], answer: list[int], expected: Any, exact: bool) -> str:
@@ -101,25 +117,30 @@ def verify(
     revision: str | None = None,
 ) -> dict[str, Any]:
     """Prove that an export is whole and that its method runs. Returns each finding, or raises at the first failure."""
-    folder = locate(checkpoint, trust_remote_code, revision)
+    folder = locate(checkpoint, trust_remote_code=True, revision=revision)  # Nothing runs before `check_code`.
     manifest = Manifest.read(folder)
+    if manifest.family not in catalog.FAMILIES:
+        raise ValueError(f"This tokeneng does not know the family '{manifest.family}'. Upgrade it.")
+    catalog.method_name(manifest.method)
     manifest.check(folder)
     if strays := [p.name for p in folder.iterdir() if p.name not in manifest.files and LOADABLE.fullmatch(p.name)]:
         raise ValueError(f"{strays[0]} is not in the manifest, and can change what loads. Move it out of {folder}.")
     linked = sum("sha256" not in entry for entry in manifest.files.values())
     checks = {
         "files": f"{len(manifest.files)} match the manifest"
-        + f", {linked} linked ones by size and header only" * bool(linked)
+        + f", {linked} linked ones by size and header only" * bool(linked),
+        "code": check_code(folder, manifest, trust_remote_code),
     }
 
     import torch
-    from transformers import CONFIG_MAPPING
+    from transformers import CONFIG_MAPPING, GenerationConfig
 
     from .loading import load, weight_bytes
 
     # Float32 makes the comparisons sharp, where it is cheap.
     model, processor = load(folder, device=device, dtype=dtype or ("float32" if weight_bytes(folder) < 2e9 else None))
-    checks["weights"] = "none is missing"
+    checks["weights"] = "none is missing or unused"
+    model.generation_config = GenerationConfig()  # The checkpoint's own penalties and stops would blur the comparisons.
     inputs = {name: value.to(model.device) for name, value in encode_chat(processor, [test_card()], PROMPT).items()}
     answer, scores, logits = generate_steps(model, inputs)
     method = model.current_method()

@@ -11,6 +11,8 @@ import yaml
 
 from .. import catalog
 from ..exporter.architecture import Architecture
+from ..exporter.manifest import Manifest
+from ..exporter.privacy import without_private
 from ..exporter.source import Source
 from ..modeling.settings import Settings
 from .results import measured_text
@@ -42,14 +44,15 @@ def base_licence(source: Source) -> dict[str, str]:
     except yaml.YAMLError:
         raise ValueError("The metadata atop the source's README.md is not valid YAML. Repair or remove it.") from None
     if isinstance(metadata, dict) and metadata.get("license"):
-        return {key: metadata[key] for key in LICENCE_KEYS if metadata.get(key)}
+        return without_private({key: metadata[key] for key in LICENCE_KEYS if metadata.get(key)})
     known = [model for model in catalog.known_models().values() if model["repo"] == source.repo]
     return {"license": known[0]["license"]} if known else {}
 
 
 def licence_text(licence: Mapping[str, str], source: Source, known: Mapping[str, Any]) -> str:
     if licence:
-        text = f"The weights keep the base model's licence: {as_text(licence.get('license_name', licence['license']))}."
+        title = licence.get("license_name", licence.get("license"))
+        text = f"The weights keep the base model's licence: {as_text(title)}."
     else:
         text = "The source states no licence, so check the base model's terms before you share these weights."
         text += f" It has the sizes of {known['repo']}, whose licence is {known['license']}." if known else ""
@@ -58,26 +61,37 @@ def licence_text(licence: Mapping[str, str], source: Source, known: Mapping[str,
     return f"{text} {LLAMA2_NOTICE}" if (licence or known).get("license") == "llama2" else text
 
 
+def weights_text(manifest: Manifest) -> str:
+    if adapter := manifest.source.get("adapter"):
+        return f"The weights are the base model's, with the adapter {as_text(adapter['name'])} merged in."
+    is_unchanged = any(entry.get("from_source") for entry in manifest.files.values())
+    return "Nothing was trained: the weights are the base model's, " + (
+        "byte for byte." if is_unchanged else "converted to safetensors with equal values."
+    )
+
+
 def render_card(
-    source: Source, architecture: Architecture, settings: Settings, checkpoint: str, onnx: bool, converted: bool
+    manifest: Manifest, source: Source, architecture: Architecture, settings: Settings, checkpoint: str
 ) -> str:
-    facts, licence = catalog.method_facts(settings.method), base_licence(source)
+    facts = catalog.method_facts(settings.method)
+    licence = base_licence(source)
+    name, repo, commit = (manifest.source[key] for key in ("name", "repo", "commit"))
+    onnx = manifest.format == "onnx"
     metadata = {
         "library_name": "transformers",
         "pipeline_tag": "image-text-to-text",
         **licence,
-        **({"base_model": source.repo} if source.repo else {}),
+        **({"base_model": repo} if repo else {}),
         "tags": ["tokeneng", *settings.method.split("+"), "hallucination-mitigation", "custom_code", *["onnx"] * onnx],
     }
-    link = f"[{as_text(source.name)}](https://huggingface.co/{source.repo}/tree/{source.commit})"
+    link = f"[{as_text(name)}](https://huggingface.co/{repo}/tree/{commit})"
     return Template((catalog.CARDS / "card.md").read_text(encoding="utf-8")).substitute(
         metadata=yaml.safe_dump(metadata, sort_keys=False).strip(),
-        name=as_text(source.name),
-        base=link if source.repo else as_text(source.name),
+        name=as_text(manifest.source.get("adapter", manifest.source)["name"]),
+        base=link if repo else as_text(name),
         title=facts["title"],
         summary=facts["summary"],
-        weights="Nothing was trained: the weights are the base model's, "
-        + ("converted to safetensors with equal values." if converted else "byte for byte."),
+        weights=weights_text(manifest),
         modeling_file=architecture.modeling_file(settings.method),
         checkpoint=ascii(checkpoint).replace("`", r"\x60").replace("<", r"\x3c"),
         stock_class=f"{architecture.layout.title}ForConditionalGeneration",
@@ -86,7 +100,7 @@ def render_card(
             f"| `{item.name}` | {json.dumps(getattr(settings, item.name))} | {item.metadata['doc']} |"
             for item in fields(settings)
         ),
-        measured=measured_text(source.repo, settings),
+        measured=measured_text(None if "adapter" in manifest.source else repo, settings),
         checked=facts["checked"],
         published=f"\nFrom the paper, and not rerun by us. {facts['published']}\n" if "published" in facts else "",
         differences="\n".join(f"- {line}" for line in facts["differences"]),

@@ -54,14 +54,23 @@ def calibrated_threshold(model: Mapping[str, Any], share: float) -> float:
 
 
 def choose_settings(
-    method: str, model: Mapping[str, Any], depth: Depth, preset: str | Path | None, overrides: Mapping[str, Any]
+    method: str,
+    model: Mapping[str, Any],
+    depth: Depth,
+    preset: str | Path | None,
+    overrides: Mapping[str, Any],
+    earlier: Mapping[str, Any] | None = None,
 ) -> Settings:
-    """`model` is the source's entry among the known models, and may be empty."""
-    name = str(preset or "default").lower()
-    if name in PRESETS:
-        values = named_preset(name, method, model, depth)
-    elif (path := Path(str(preset)).expanduser()).is_file():
-        values = read_preset(path, method)
+    """`model` is the source's entry among the known models, and may be empty. A named preset replaces `earlier`."""
+    kept = dict(earlier or {})
+    if "share" in overrides and kept.get("threshold") == calibrated_threshold(model, kept.get("share", 0)):
+        del kept["threshold"]  # It followed the share, and goes on doing so.
+    if not preset:
+        values = named_preset("default", method, model, depth) | kept
+    elif str(preset).lower() in PRESETS:
+        values = named_preset(str(preset).lower(), method, model, depth)
+    elif (path := Path(preset).expanduser()).is_file():
+        values = kept | read_preset(path, method)
         if values.get("method", method) != method:  # It is for one of a pair.
             values = named_preset("default", method, model, depth) | values | {"method": method}
     else:

@@ -1,7 +1,7 @@
 """`tokeneng eval`."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
@@ -13,7 +13,7 @@ from ..files import replace_text, write_json
 from ..locating import locate
 from .benchmarks import Paths, as_paths, open_benchmark
 from .benchmarks.base import Item
-from .image_folder import find_images
+from .image_folder import ImageFolder
 from .report import render_report
 from .statistics import Baseline
 from .store import base_identity, digest
@@ -29,6 +29,18 @@ def sample_images(items: Sequence[Item], limit: int | None) -> list[Item]:
     random.Random(0).shuffle(images)
     chosen = set(images[:limit])
     return [item for item in items if item.image in chosen]
+
+
+def distinct_names(checkpoints: Mapping[Path, str | Path]) -> dict[Path, str]:
+    """A Hub id, or as little of a folder's path as tells it from the other folders and from the base model."""
+    paths = {folder: folder if Path(one).expanduser().is_dir() else Path(one) for folder, one in checkpoints.items()}
+    names = {}
+    for folder, path in paths.items():
+        others = [Path("base"), *(other for other in paths.values() if other != path)]
+        counts = range(1 if path == folder else 2, len(path.parts))
+        count = next((n for n in counts if all(path.parts[-n:] != other.parts[-n:] for other in others)), 0)
+        names[folder] = Path(*path.parts[-count:]).as_posix().lstrip("/")
+    return names
 
 
 def evaluate(
@@ -53,35 +65,35 @@ def evaluate(
 
     `limit` is a number of images. `prompt` replaces the request for a caption.
     """
-    folders = [
-        locate(one, trust_remote_code)
-        for one in ([checkpoints] if isinstance(checkpoints, str | Path) else checkpoints)
-    ]
-    opened, folder = open_benchmark(benchmark, truth, synonyms), as_paths(output)[0]
+    given = [checkpoints] if isinstance(checkpoints, str | Path) else checkpoints
+    names = distinct_names({locate(one, trust_remote_code).resolve(): one for one in given})
+    folders = list(names)
+    folder = as_paths(output)[0]
+    photos = ImageFolder(as_paths(images)[0])
+    opened = open_benchmark(benchmark, truth, synonyms, photos.has_any)
     if not all(item.prompt for item in opened.items):
         raise ValueError("AMBER's questions are missing. Pass a query file as a second --truth.")
     if prompt and not opened.recall:
         raise ValueError("--prompt is for captions, and these items bring their own questions. Leave it out.")
-    opened.items = [replace(item, prompt=prompt or item.prompt) for item in sample_images(opened.items, limit)]
-    files, tokens = (
-        find_images(as_paths(images)[0], {item.image for item in opened.items}),
-        max_new_tokens or opened.max_new_tokens,
-    )
+    items = [replace(item, prompt=prompt or item.prompt) for item in sample_images(opened.items, limit)]
+    opened.items = photos.attach(items, once=opened.name == "chair")
+    files = photos.files
+    tokens = max_new_tokens or opened.max_new_tokens
 
     from .generating import Answerer, exported_settings
 
     answerer = Answerer(folder, files, batch_size=batch_size, longest_edge=longest_edge, device=device, dtype=dtype)
     groups: dict[str, list[Path]] = {}
     for one in folders:
-        groups.setdefault(base_identity(one), []).append(one)
+        groups.setdefault(base_identity(one, answerer.hashes), []).append(one)
     runs, answers = [], []
     for group in groups.values():
         mitigated = [answerer.answer(one, exported_settings(one), opened.items, tokens) for one in group]
         base = answerer.answer(group[-1], None, opened.items, tokens)
-        baseline, name = Baseline(opened, base), "base" if len(groups) == 1 else f"base of {group[0].resolve().name}"
+        baseline, name = Baseline(opened, base), "base" if len(groups) == 1 else f"base of {names[group[0]]}"
         runs.append({"name": name, "scores": baseline.scores, "curve": baseline.curve()})
         for one, answered in zip(group, mitigated, strict=True):
-            runs.append({"name": one.resolve().name, "settings": exported_settings(one), **baseline.compare(answered)})
+            runs.append({"name": names[one], "settings": exported_settings(one), **baseline.compare(answered)})
         answers += [base, *mitigated]
     setup: dict[str, Any] = {
         "items": len(opened.items),
@@ -89,6 +101,7 @@ def evaluate(
         "max_new_tokens": tokens,
         "longest_edge": longest_edge,
     }
+    setup |= {"unreadable": photos.unreadable} if photos.unreadable else {}
     setup |= {"dtype": answerer.dtype_name(folders[0]), "tokeneng": __version__}
     results: dict[str, Any] = {
         "format_version": RESULTS_FORMAT,

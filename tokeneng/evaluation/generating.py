@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from ..catalog import CHECK
 from ..files import read_json
@@ -19,10 +18,11 @@ from ..modeling.chat import encode_chat
 from ..modeling.check.things import WORD_LIST
 from ..modeling.guard import find_repeat
 from ..modeling.photos import open_photo
-from ..modeling.questions import answer_rows, pad_rows, question_rows
+from ..modeling.questions import answer_rows, pad_rows, question_rows, rows_interfere
+from ..progress import Progress
 from .benchmarks.base import Answered, Item
 from .processes import Processes
-from .store import AnswerStore, base_identity, digest, file_digest
+from .store import AnswerStore, WeightHashes, base_identity, digest, file_digest
 
 PICTURE_BYTES = 2_000_000_000  # How much of the vision tower's work is kept for the next run.
 Record = dict[str, Any]
@@ -58,8 +58,9 @@ class Answerer:
         device: str | None,
         dtype: str | None,
     ) -> None:
-        if batch_size < 1 or longest_edge is not None and longest_edge < 1:
-            raise ValueError("--batch-size and --longest-edge must be at least 1.")
+        if batch_size < 1:
+            raise ValueError("--batch-size must be at least 1.")
+        self.hashes = WeightHashes(results)
         self.results, self.files, self.batch_size, self.longest_edge = results, files, batch_size, longest_edge
         self.processes, self.dtype, self.deadline = Processes(device), dtype, math.inf
         self.image_ids = {name: file_digest(path) for name, path in files.items()}
@@ -74,13 +75,9 @@ class Answerer:
         if self.loaded[0] != folder:
             self.loaded = (None, None, None)
             gc.collect()
-            model, processor = load(folder, device=self.processes.device, dtype=self.dtype)
-            if self.longest_edge:
-                if not hasattr(processor.image_processor, "max_image_size"):
-                    raise ValueError(
-                        "--longest-edge is for models that tile images by size, such as SmolVLM. Leave it out."
-                    )
-                processor.image_processor.size = type(processor.image_processor.size)(longest_edge=self.longest_edge)
+            model, processor = load(
+                folder, device=self.processes.device, dtype=self.dtype, longest_edge=self.longest_edge
+            )
             self.loaded = (folder, model, processor)
         return self.loaded[1:]
 
@@ -100,6 +97,8 @@ class Answerer:
     @torch.no_grad()
     def generate(self, batch: list[tuple[str, str]], readings: Mapping[str, Reading], tokens: int) -> list[Record]:
         _, model, processor = self.loaded
+        if len(batch) > 1 and rows_interfere(model):
+            return [record for one in batch for record in self.generate([one], readings, tokens)]
         own = [readings[image] for image, _ in batch]
         rows = [question_rows(processor, r.ids, 1, [r.prompt, p])[1] for r, (_, p) in zip(own, batch, strict=True)]
         padded = pad_rows(rows, processor.tokenizer.pad_token_id or 0, after_prefix=len(readings) == 1)
@@ -119,7 +118,7 @@ class Answerer:
         self, folder: Path, settings: Mapping[str, Any] | None, items: Sequence[Item], tokens: int
     ) -> list[Record | None]:
         """Each item's greedy answer under the given settings, or the base model's for None, until the deadline."""
-        base = digest(base_identity(folder), self.dtype_name(folder), self.longest_edge)
+        base = digest(base_identity(folder, self.hashes), self.dtype_name(folder), self.longest_edge)
         name = settings["method"] if settings else "base"
         store = self.open_store(folder, base, settings, tokens)
         base_store = self.open_store(folder, base, None, tokens) if name == CHECK else None
@@ -131,12 +130,8 @@ class Answerer:
         todo = [rest for batch in planned if (rest := [(i, p) for i, p in batch if prompts[i][p] not in done])]
         todo = todo[self.processes.rank :: self.processes.count]
         readings: dict[str, Reading] = {}
-        with tqdm(
-            desc=name,
-            total=sum(map(len, todo)),
-            unit="answer",
-            disable=True if self.processes.rank or not todo else None,
-        ) as bar:
+        is_quiet = bool(self.processes.rank or not todo)
+        with Progress(desc=name, total=sum(map(len, todo)), unit="answer", disable=is_quiet) as bar:
             for batch in todo:
                 if time.monotonic() > self.deadline:
                     break

@@ -1,19 +1,20 @@
 """Finding the image files that a benchmark's items name."""
 
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable
-from pathlib import Path, PurePosixPath
+import logging
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
 
 from PIL import Image
 
-from .benchmarks.objects import image_key
+from ..modeling.photos import open_photo
+from ..progress import LateProgress
+from .benchmarks.base import Item
+from .image_names import ImageNames, folded
 
 NOT_PHOTOS = {".eps", ".h5", ".hdf", ".mpeg", ".mpg", ".ps"}  # Pillow knows these, but cannot draw them alone.
-
-
-def folded(name: str) -> PurePosixPath:
-    return PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").lower())
 
 
 def list_images(folder: Path) -> list[Path]:
@@ -24,28 +25,78 @@ def list_images(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in suffixes and path.is_file())
 
 
-def find_images(folder: Path, names: Iterable[str]) -> dict[str, Path]:
-    """By path, or else by COCO id or file name anywhere below the folder, in any letter case."""
-    found = {name: folder / name for name in names}
-    if not (lost := [name for name, path in found.items() if not path.is_file()]):
+class ImageFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self.files: dict[str, Path] = {}  # The images in use, by names that reveal nothing outside the folder.
+        self.unreadable: list[str] = []
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [path.relative_to(self.folder).as_posix() for path in list_images(self.folder)]
+
+    @cached_property
+    def index(self) -> ImageNames:
+        return ImageNames({name: name for name in self.names})
+
+    def has_any(self, names: Iterable[str]) -> bool:
+        return any(map(self.index.matches, names))
+
+    def find(self, name: str) -> Path | None:
+        if (self.folder / name).is_file():
+            return self.folder / name
+        if len(matches := self.index.matches(name)) > 1:
+            raise ValueError(f"'{name}' could be {matches[0]} or {matches[1]}. Write its path below {self.folder}.")
+        return self.folder / matches[0] if matches else None
+
+    def short_name(self, name: str, path: Path) -> str:
+        """An absolute path stays on this machine."""
+        parts = folded(name).parts
+        if not (parts[0] in ("/", "//", "~", "..") or parts[0].endswith(":")):
+            return name
+        inside = path.absolute().is_relative_to(self.folder.absolute())
+        return (path.absolute().relative_to(self.folder.absolute()) if inside else Path(*path.parts[-2:])).as_posix()
+
+    def locate(self, names: Sequence[str], once: bool) -> dict[str, Path]:
+        found = {name: path for name in names if (path := self.find(name))}
+        if missing := [name for name in names if name not in found]:
+            raise FileNotFoundError(
+                f"{self.folder} lacks {len(missing)} of the images, such as '{missing[0]}'. Check --images."
+            )
+        owners: dict[Path, str] = {}
+        for name, path in found.items():
+            other = owners.setdefault(path, name)
+            folders = {folded(one).parent.name for one in (name, other)} - {""}
+            if other != name and (once or len(folders) > 1):
+                raise ValueError(f"'{other}' and '{name}' both lead to {path}. Give each image one name in the truth.")
         return found
-    index = defaultdict(list)
-    for path in list_images(folder):
-        for key in {folded(path.name).name, folded(path.name).stem, image_key(path.name).lower()}:
-            index[key].append(path)
-    missing = []
-    for name in lost:
-        matches = index.get(folded(name).name) or index.get(image_key(name).lower(), [])
-        if len(matches) > 1:
-            matches = [
-                path for path in matches if set(folded(name).parts[-2:-1]) <= set(folded(str(path)).parts)
-            ] or matches
-        if len(matches) > 1:
-            raise ValueError(f"'{name}' could be {matches[0]} or {matches[1]}. Write its path below {folder}.")
-        if matches:
-            found[name] = matches[0]
-        else:
-            missing.append(name)
-    if missing:
-        raise FileNotFoundError(f"{folder} lacks {len(missing)} of the images, such as '{missing[0]}'. Check --images.")
-    return found
+
+    def attach(self, items: Sequence[Item], once: bool = False) -> list[Item]:
+        """The items whose images can be read. With `once`, an image has one item, so two names for it are an error."""
+        found = self.locate(list(dict.fromkeys(item.image for item in items)), once)
+        short = {name: self.short_name(name, path) for name, path in found.items()}
+        if len(set(short.values())) < len(short):
+            short = {name: f"{number}/{short[name]}" for number, name in enumerate(short, 1)}
+        errors = read_errors(found)
+        if len(errors) == len(found):
+            raise ValueError(next(iter(errors.values()), f"{self.folder} holds no images. Check --images."))
+        for error in errors.values():
+            logging.getLogger("tokeneng").warning("%s It is left out.", error)
+        self.unreadable = [short[name] for name in errors]
+        self.files = {short[name]: path for name, path in found.items() if name not in errors}
+        return [replace(item, image=short[item.image]) for item in items if item.image not in errors]
+
+
+def read_errors(files: Mapping[str, Path]) -> dict[str, str]:
+    """Each unreadable image's error. Knowing them first keeps every run on the same images."""
+
+    def error_of(path: Path) -> str | None:
+        try:
+            open_photo(path, smallest=64)
+        except (ValueError, OSError) as error:
+            return str(error)
+        return None
+
+    with ThreadPoolExecutor(4) as pool:
+        errors = LateProgress(pool.map(error_of, files.values()), desc="Reading images", total=len(files))
+        return {name: error for name, error in zip(files, errors, strict=True) if error}

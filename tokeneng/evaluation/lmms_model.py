@@ -7,11 +7,12 @@ from typing import Any
 
 from accelerate import Accelerator
 from lmms_eval.api.model import lmms
-from tqdm import tqdm
 
 from ..loading import load
 from ..modeling.photos import open_photo
+from ..progress import Progress
 
+AUTO_BATCH = 8
 GENERATION_OPTIONS = ("max_new_tokens", "num_beams", "repetition_penalty")
 
 
@@ -32,7 +33,9 @@ class Tokeneng(lmms):
         if self._world_size > 1:
             loading["device"] = str(self.accelerator.device)
         self.model, self.processor = load(str(pretrained), **loading)
-        self.device, self.batch_size = self.model.device, int(batch_size)
+        self.device = self.model.device
+        is_auto = str(batch_size).startswith("auto")
+        self.batch_size = min(AUTO_BATCH, int(max_batch_size or AUTO_BATCH)) if is_auto else int(batch_size)
         self.mode = nullcontext if mitigation else self.model.mitigation_disabled
 
     def read(self, request: Any) -> tuple[list[Any], str]:
@@ -43,7 +46,10 @@ class Tokeneng(lmms):
     def generate_until(self, requests: list[Any]) -> list[str]:
         """Consecutive questions about the same images share one reading of them."""
         answers: list[str] = []
-        read = ((*self.read(request), request.args[1]) for request in tqdm(requests, disable=self.rank > 0))
+        read = (
+            (*self.read(request), request.args[1])
+            for request in Progress(requests, desc="Answering", disable=self.rank > 0)
+        )
         for (images, given), group in groupby(read, key=lambda one: (one[0], one[2])):
             prompts, stops = [prompt for _, prompt, _ in group], given.get("until") or []
             options = {"max_new_tokens": 256, "do_sample": False} | {

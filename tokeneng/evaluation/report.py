@@ -11,7 +11,7 @@ from typing import Any
 
 from ..modeling.photos import open_photo
 from .benchmarks.base import SHORT_ANSWER, Answered, Benchmark
-from .summary import conditions, table, title
+from .summary import conditions, remarks, table, title
 
 EXAMPLES = 24
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fbf")
@@ -68,7 +68,7 @@ def marked(text: str, spans: Sequence[tuple[int, int]]) -> str:
 
 
 def thumbnail(path: Path) -> str:
-    image, buffer = open_photo(path), io.BytesIO()
+    image, buffer = open_photo(path, smallest=420), io.BytesIO()
     image.thumbnail((420, 420))
     image.save(buffer, "JPEG", quality=80)
     return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
@@ -105,6 +105,7 @@ def render_report(
         title=escape(results["benchmark"].upper()),
         conditions=escape(conditions(results)),
         table=table_html(table(results)),
+        remarks="".join(f"<p>{escape(line)}</p>" for line in remarks(results)),
         chart=chart_html(results) if results["recall"] else "",
         examples=examples_html([run["name"] for run in results["runs"]], benchmark, answers, files),
     )

@@ -59,6 +59,27 @@ def conditions(results: Mapping[str, Any]) -> str:
     return text + control * bool(results["recall"])
 
 
+def most_named(unjudged: Mapping[str, int], count: int = 15) -> str:
+    names = [f"{name} ({captions})" for name, captions in list(unjudged.items())[:count]]
+    return ", ".join(names) + f" and {len(unjudged) - count} more" * (len(unjudged) > count)
+
+
+def remarks(results: Mapping[str, Any]) -> list[str]:
+    """What the scores leave out."""
+    lines = []
+    if unreadable := results["setup"].get("unreadable"):
+        lines.append(f"Left out as unreadable: {', '.join(unreadable[:10])}{', ...' * (len(unreadable) > 10)}")
+    for run in results["runs"]:
+        if unjudged := run["scores"].get("unjudged"):
+            lines.append(f"Not judged for {run['name']}, as the truth does not track them: {most_named(unjudged)}.")
+    return lines
+
+
+def score_lines(scores: Mapping[str, Any]) -> str:
+    shown = {name: most_named(value) if name == "unjudged" else round(value, 2) for name, value in scores.items()}
+    return "\n".join(f"{name:24}{value}" for name, value in shown.items())
+
+
 def markdown(rows: list[list[str]]) -> str:
     widths = [max(3, *map(len, column)) for column in zip(*rows, strict=True)]
     lines = [rows[0], ["-" * width for width in widths], *rows[1:]]

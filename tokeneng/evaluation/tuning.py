@@ -1,6 +1,5 @@
 """`tokeneng tune`."""
 
-import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from .. import catalog
 from ..cards.presets import PRESET_FORMAT
 from ..exporter.export import export
 from ..files import write_json
+from ..scratch import scratch_folder
 from .benchmarks import Paths, as_paths, open_benchmark
 from .benchmarks.base import Benchmark, Item
 from .benchmarks.chair import PROMPT, Chair
@@ -18,16 +18,18 @@ from .benchmarks.pope import YesNo
 from .calibration import calibrate, calibration_text
 from .evaluate import sample_images
 from .generating import Answerer, exported_settings
-from .image_folder import find_images, list_images
+from .image_folder import ImageFolder
 from .trials import candidate_settings, measure, object_questions, search
 
 CALIBRATION_LEAVES = 2 / 3  # The share of the budget that is left for measuring, where there is truth.
 
 
-def open_truth(truth: Paths, synonyms: str | Path | None, limit: int | None, tokens: int | None) -> list[Benchmark]:
+def open_truth(
+    truth: Paths, synonyms: str | Path | None, photos: ImageFolder, limit: int | None, tokens: int | None
+) -> list[Benchmark]:
     """The user's benchmark, and for captions also questions about the same objects."""
-    benchmark = open_benchmark("custom", truth, synonyms)
-    benchmark.items = sample_images(benchmark.items, limit)
+    benchmark = open_benchmark("custom", truth, synonyms, photos.has_any)
+    benchmark.items = photos.attach(sample_images(benchmark.items, limit), once=bool(benchmark.recall))
     if not benchmark.recall:
         return [benchmark]
     benchmark.max_new_tokens = tokens or benchmark.max_new_tokens
@@ -36,12 +38,12 @@ def open_truth(truth: Paths, synonyms: str | Path | None, limit: int | None, tok
 
 @contextmanager
 def scratch_export(model: str | Path, method: str, work: Path, revision: str | None) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix=".tuning-", dir=work) as scratch:
-        folder = Path(scratch) / method
+    with scratch_folder(work) as scratch:
+        folder = scratch / method
         try:
-            export(model, method, folder, revision=revision, link=True)
+            export(model, method, folder, revision=revision, format="torch", link=True)
         except (OSError, ValueError):  # The weights are on another disk, or need converting.
-            export(model, method, folder, revision=revision)
+            export(model, method, folder, revision=revision, format="torch")
         yield folder
 
 
@@ -77,16 +79,15 @@ def tune(
         raise FileExistsError(f"{preset} already exists. Pass --force to replace it, or choose another --output.")
     if share is not None and not (catalog.checks(method) and 0 <= share <= 1):
         raise ValueError("--share is a number from 0 to 1, for --method check or a method with +check.")
-    benchmarks = open_truth(truth, synonyms, limit, max_new_tokens) if truth or not catalog.checks(method) else []
+    photos = ImageFolder(root)
+    needs_truth = truth or not catalog.checks(method)
+    benchmarks = open_truth(truth, synonyms, photos, limit, max_new_tokens) if needs_truth else []
     if benchmarks and method == catalog.CHECK and not benchmarks[0].recall:
         raise ValueError("The self-check leaves answers to questions alone. Pass each image's objects as --truth.")
-    names = [item.image for item in benchmarks[0].items] if benchmarks else [str(path) for path in list_images(root)]
-    captions = sample_images([Item(name, PROMPT, None) for name in dict.fromkeys(names)], limit)
-    files = (
-        find_images(root, [item.image for item in captions])
-        if benchmarks
-        else {i.image: Path(i.image) for i in captions}
-    )
+    if not benchmarks:
+        photos.attach(sample_images([Item(name, PROMPT, None) for name in photos.names], limit))
+    files = photos.files
+    captions = [Item(name, PROMPT, None) for name in files]
     if not (budget > 0 and 0 < holdout < 1 and len(files) >= 2):
         raise ValueError("Tuning needs two images or more, a --budget above 0, and a --holdout between 0 and 1.")
     answerer = Answerer(work, files, batch_size=batch_size, longest_edge=longest_edge, device=device, dtype=dtype)

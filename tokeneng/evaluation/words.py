@@ -4,6 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Container
 
+from ..modeling.guard import FULL_STOPS, find_repeat, stutters
+
+SENTENCE_END = re.compile(rf"(?<!\d)[{FULL_STOPS}]+(?=\s)|[。！？](?=.)|(?<=\S)\n")
 TOKEN = re.compile(r"\w+(?:[-/]\w+)*|'\w+|\S")
 ARTICLES = {"a", "an", "the", "of", "his", "her", "their"}
 IRREGULAR = {"mice": "mouse", "geese": "goose", "children": "child", "grandchildren": "grandchild"}
@@ -20,10 +23,12 @@ def singular(word: str, known: Container[str]) -> str:
 
 def sentence_ends(text: str) -> list[int]:
     """Where a caption can be cut. A list's numbers end no sentence."""
-    return [match.end() for match in re.finditer(r"(?<!\d)[.!?]+(?=\s)|(?<=\S)\n", text.rstrip())] + [len(text)]
+    return [match.end() for match in SENTENCE_END.finditer(text.rstrip())] + [len(text)]
 
 
 def is_looping_caption(text: str) -> bool:
-    """Whether some sentence occurs three times or more."""
-    sentences = Counter(" ".join(part.lower().split()) for part in re.split(r"[.!?\n]+", text))
-    return any(count >= 3 for sentence, count in sentences.items() if sentence)
+    """Whether a caption that the loop guard would end has some sentence three times, or one phrase over and over."""
+    if find_repeat(text) is None:
+        return False
+    sentences = Counter(" ".join(part.lower().split()) for part in re.split(f"[{FULL_STOPS}\n]+", text))
+    return any(count >= 3 for sentence, count in sentences.items() if sentence) or stutters(text.rstrip())

@@ -10,20 +10,12 @@ from ..modeling.layout import Layout
 from ..modeling.settings import Depth, Settings
 from .bundle import class_prefix, model_type
 from .conversions import Conversion, find_conversion
+from .privacy import portable
 
 # What transformers assumes for the layers, width and MLP width that a sparse config leaves out.
 DECODER_SIZES = {"llama": (32, 4096, 11008), "mistral": (32, 4096, 14336), "qwen2": (32, 4096, 22016)}
 SIZE_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size")
 AUTO_MODELS = ("AutoModel", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
-# Keys that name the source's own code, or paths on the machine that saved it.
-FOREIGN_KEYS = {"auto_map", "custom_pipelines", "_name_or_path", "name_or_path", "tokenizer_file", "vocab_file"}
-FOREIGN_KEYS |= {"merges_file", "special_tokens_map_file", "cache_dir", "_attn_implementation", "attn_implementation"}
-
-
-def without_foreign_keys(content: Any) -> Any:
-    if not isinstance(content, dict):
-        return content
-    return {key: without_foreign_keys(value) for key, value in content.items() if key not in FOREIGN_KEYS}
 
 
 @dataclass
@@ -50,19 +42,23 @@ class Architecture:
             "auto_map": {"AutoConfig": f"{module}.{prefix}Config"} | dict.fromkeys(AUTO_MODELS, f"{module}.{model}"),
             "mitigation": {"method": settings.method, **asdict(settings)},
         }
-        return ours | {key: value for key, value in without_foreign_keys(self.config).items() if key not in ours}
+        return ours | {key: value for key, value in portable(self.config).items() if key not in ours}
+
+
+def without_mitigation(config: dict[str, Any]) -> dict[str, Any]:
+    """An export's config as its base model has it. Exports of version 0.1.0 may hold a `vocabulary`."""
+    prefix = model_type((config["mitigation"] or {}).get("method", ""), "")
+    base = {k: v for k, v in config.items() if k not in ("architectures", "auto_map", "mitigation", "vocabulary")}
+    return base | {"model_type": str(config.get("model_type")).removeprefix(prefix)}
 
 
 def base_config(folder: Path) -> dict[str, Any]:
-    """An export's config as its base model has it. Exports of version 0.1.0 may hold a `vocabulary`."""
-    config = read_json(folder / "config.json")
-    config["model_type"] = config["model_type"].removeprefix(model_type(config["mitigation"]["method"], ""))
-    return {k: v for k, v in config.items() if k not in ("architectures", "auto_map", "mitigation", "vocabulary")}
+    return without_mitigation(read_json(folder / "config.json"))
 
 
 def recognise(config: dict[str, Any], name: str, folder: Path | None = None) -> Architecture:
     if "mitigation" in config:
-        raise ValueError(f"{name} is already a tokeneng export. Export its base model instead.")
+        config = without_mitigation(config)
     if conversion := find_conversion(config, folder):
         config = conversion.config
     if (family := config.get("model_type")) not in catalog.FAMILIES:

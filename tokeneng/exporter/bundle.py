@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
 
@@ -43,6 +44,12 @@ def parse_module(name: str, text: str) -> Module:
     return module
 
 
+@cache
+def read_module(name: str) -> Module:
+    return parse_module(name, module_text(name))
+
+
+@cache
 def defined_names(node: ast.stmt) -> list[str]:
     if isinstance(node, ast.FunctionDef | ast.ClassDef):
         return [node.name]
@@ -71,7 +78,7 @@ class Bundle:
 
     def resolve(self, module_name: str, name: str) -> None:
         if module_name not in self.modules:
-            self.modules[module_name] = parse_module(module_name, module_text(module_name))
+            self.modules[module_name] = read_module(module_name)
         module = self.modules[module_name]
         nodes = [node for node in module.statements if name in defined_names(node)]
         owner = (module_name, name) if nodes else module.imports.get(name)
@@ -180,3 +187,19 @@ def modeling_source(method: str, family: str) -> str:
         ]
     )
     return with_header(summary, link("requirement", {}, {}).lstrip() + "\n" + link("checkpoint", names, origins))
+
+
+def runner_source(family: str) -> str:
+    """The text of `run_onnx.py`."""
+    planner = catalog.layout(family).plan_images
+    home = planner.__module__.removeprefix(f"{MODELING}.")
+    body = link("runner.cli", {"chosen_planner": planner.__name__}, {planner.__name__: home})
+    return with_header("Runs this folder's ONNX graphs without torch. See `python run_onnx.py --help`.", body)
+
+
+def shipped_code(method: str, family: str) -> dict[str, str]:
+    """The Python files that an export can hold."""
+    return {
+        f"modeling_{model_type(method, family)}.py": modeling_source(method, family),
+        "run_onnx.py": runner_source(family),
+    }

@@ -1,5 +1,6 @@
 """A Hub repository that an export is pushed to, and whether that is allowed."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -30,7 +31,7 @@ class Destination:
         return sorted({*ours, *self.strangers()} - {*manifest.files, MANIFEST})
 
 
-def open_destination(repo: str, source_repo: str | None, public: bool, overwrite_repo: bool) -> Destination:
+def open_destination(repo: str, source_repos: Iterable[str], public: bool, overwrite_repo: bool) -> Destination:
     """Look at a repository without changing it, and raise if a push there is not allowed."""
     validate_repo_id(repo)
     if not get_token():
@@ -44,7 +45,7 @@ def open_destination(repo: str, source_repo: str | None, public: bool, overwrite
     except errors.RepositoryNotFoundError as error:
         if isinstance(error, errors.GatedRepoError):
             raise
-    if source_repo and source_repo.casefold() in names | {found.repo.casefold()}:
+    if {name.casefold() for name in source_repos} & {*names, found.repo.casefold()}:
         raise ValueError(
             f"{found.repo} is the source's own repository, which is never written to. Choose another name."
         )

@@ -1,6 +1,6 @@
 """The manifest: where an export came from, and each of its files' size and hash."""
 
-from collections.abc import Collection
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -26,13 +26,14 @@ class Manifest:
     format: str = "torch"
     format_version: int = FORMAT_VERSION
     tokeneng_version: str = __version__
+    longest_edge: int | None = None  # Where the export set one. Otherwise the file leaves it out.
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":
         if not (folder / MANIFEST).is_file():
             raise ValueError(
                 f"{folder} has no {MANIFEST}, which `save_pretrained` does not write. "
-                "Make an export with `tokeneng export`."
+                "Make an export of it with `tokeneng export --model FOLDER`."
             )
         content = read_json(folder / MANIFEST)
         if content.get("format_version", FORMAT_VERSION) != FORMAT_VERSION:
@@ -51,25 +52,32 @@ class Manifest:
         for path, digest in copy_and_hash({}, paths).items():
             self.files[path.relative_to(folder).as_posix()] = {"size": path.stat().st_size, "sha256": digest}
         self.files = dict(sorted(self.files.items()))
-        write_json(folder / MANIFEST, asdict(self))
+        write_json(folder / MANIFEST, {key: value for key, value in asdict(self).items() if value is not None})
 
-    def check(self, folder: Path, skip: Collection[str] = ()) -> None:
+    def lists(self, entries: Mapping[str, Mapping[str, Any]]) -> bool:
+        """Whether some files are those of this manifest, by their whole hashes."""
+        known = {name: entry.get("sha256") for name, entry in self.files.items()}
+        return bool(entries) and all(known.get(name) == entry.get("sha256", "") for name, entry in entries.items())
+
+    def changed(self, folder: Path, names: Iterable[str]) -> list[str]:
+        """Which of the named files differ from what was exported."""
+        entries = {name: self.files[name] for name in names}
+        whole = [name for name, entry in entries.items() if (folder / name).stat().st_size == entry["size"]]
+        digests = copy_and_hash({}, [folder / name for name in whole if "sha256" in entries[name]])
+
+        def matches(name: str) -> bool:
+            if "sha256" in entries[name]:
+                return digests[folder / name] == entries[name]["sha256"]
+            return read_header(folder / name).sha256 == entries[name].get("header_sha256")
+
+        return [name for name in entries if name not in whole or not matches(name)]
+
+    def check(self, folder: Path) -> None:
         """Raise unless the files are as exported. The card is its owner's to edit."""
-        entries = {folder / name: entry for name, entry in self.files.items() if name not in skip}
-        if missing := [path.name for path in entries if not path.is_file()]:
+        if missing := [name for name in self.files if not (folder / name).is_file()]:
             raise ValueError(f"{folder} lacks {', '.join(missing)}. Export or download it again.")
-        entries.pop(folder / CARD, None)
-        changed = [path for path, entry in entries.items() if path.stat().st_size != entry["size"]]
-        if not changed:
-            digests = copy_and_hash({}, [path for path, entry in entries.items() if "sha256" in entry])
-            changed = [
-                path
-                for path, entry in entries.items()
-                if (digests.get(path) or read_header(path).sha256) != entry.get("sha256", entry.get("header_sha256"))
-            ]
-        if changed:
-            names = ", ".join(path.name for path in changed)
+        if changed := self.changed(folder, [name for name in self.files if name != CARD]):
             raise ValueError(
-                f"The hash of {names} does not match the manifest: changed since export. "
-                "Export again, with --set for other settings."
+                f"The hash of {', '.join(changed)} does not match the manifest: changed since export. "
+                "Make it again with `tokeneng export --model FOLDER`."
             )

@@ -1,14 +1,17 @@
 """The processor's and the tokenizer's files."""
 
+import logging
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..files import fill_in, read_json, write_json
+from ..modeling.chat import NO_TEMPLATE, check_longest_edge
 from ..modeling.settings import Settings
-from .architecture import Architecture, without_foreign_keys
+from .architecture import Architecture
+from .privacy import SETTINGS_FILE, portable
 from .source import Source
 
 PROCESSOR_FILE = re.compile(
@@ -23,15 +26,19 @@ LOADABLE = re.compile(
 CONFIGS = ("tokenizer_config.json", "preprocessor_config.json", "processor_config.json")
 
 
-def copy_small_files(source: Source, folder: Path) -> None:
-    """Copy the processor's and the licence files, less any pointer to the source's own code or machine."""
-    names = [name for name in source.files if PROCESSOR_FILE.fullmatch(name)] + source.licence_files()
-    origin = source.download(["config.json", *names])
-    for name in names:
-        (folder / name).parent.mkdir(exist_ok=True)
-        shutil.copyfile(origin / name, folder / name)
-        if name in CONFIGS and (clean := without_foreign_keys(content := read_json(origin / name))) != content:
-            write_json(folder / name, clean)
+def copy_small_files(sources: Sequence[Source], folder: Path) -> None:
+    """Copy the processor's and the licence files, less what is private. A later source's replace an earlier one's."""
+    for source in sources:
+        names = [name for name in source.files if PROCESSOR_FILE.fullmatch(name)] + source.licence_files()
+        if any(name.startswith("chat_template") for name in names):
+            for path in list(folder.glob("chat_template.*")):
+                path.unlink()
+        origin = source.download(names) if names else folder
+        for name in names:
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(origin / name, folder / name)
+            if SETTINGS_FILE.fullmatch(name) and (clean := portable(content := read_json(origin / name))) != content:
+                write_json(folder / name, clean)
 
 
 def swap_classes(config: dict[str, Any], swaps: Mapping[str, str]) -> dict[str, Any]:
@@ -48,7 +55,7 @@ def swap_classes(config: dict[str, Any], swaps: Mapping[str, str]) -> dict[str, 
 
 
 def complete_processor(folder: Path, architecture: Architecture, method: str) -> None:
-    """Add what older saves leave out. Without it AutoProcessor gives a bare tokenizer, or miscounts image tokens."""
+    """Add what older saves leave out, and count image tokens as the model does, whatever a processor was saved with."""
     if not any((folder / name).exists() for name in CONFIGS[1:]) or not (folder / CONFIGS[0]).exists():
         raise ValueError("The source lacks its processor's files. Add them with `processor.save_pretrained(folder)`.")
     for path in (folder / name for name in CONFIGS if (folder / name).exists()):
@@ -58,12 +65,32 @@ def complete_processor(folder: Path, architecture: Architecture, method: str) ->
     if own := architecture.layout.processor:
         defaults["auto_map"] = {"AutoProcessor": architecture.modeling_file(method).removesuffix("py") + own}
     fill_in(folder / "processor_config.json", defaults)
+    saved = read_json(folder / "processor_config.json")
+    if (counted := saved | {key: value for key, value in defaults.items() if key != "processor_class"}) != saved:
+        write_json(folder / "processor_config.json", counted)
+
+
+def store_longest_edge(folder: Path, edge: int) -> None:
+    """transformers keeps an image processor's settings in a file of their own, or within the processor's."""
+    configs = {folder / name: read_json(folder / name) for name in CONFIGS[1:] if (folder / name).exists()}
+    images = [config.get("image_processor", config) for config in configs.values()]
+    tiling = [settings for settings in images if "Idefics3" in str(settings.get("image_processor_type"))]
+    check_longest_edge(edge, tiles_by_size=bool(tiling))
+    for settings in tiling:
+        settings["size"] = {"longest_edge": edge}
+    for path, config in configs.items():
+        write_json(path, config)
 
 
 def check_text_files(folder: Path, settings: Settings) -> None:
     """The loop guard and the self-check read answers with the tokenizer, and the check asks in the chat template."""
     from tokenizers import Tokenizer
 
+    configs = [read_json(folder / name) for name in CONFIGS if (folder / name).exists()]
+    if not (any(folder.glob("chat_template.*")) or any(config.get("chat_template") for config in configs)):
+        if settings.checks:
+            raise ValueError("The self-check needs a chat template, and the source has none. Add chat_template.jinja.")
+        logging.getLogger("tokeneng").warning(NO_TEMPLATE)
     if not (settings.checks or getattr(settings, "stop_on_repeat", False)):
         return
     try:
@@ -74,8 +101,3 @@ def check_text_files(folder: Path, settings: Settings) -> None:
             "missing or damaged. Add it with `tokenizer.save_pretrained(folder)`"
             + ("." if settings.checks else ", or pass --set stop_on_repeat=false.")
         ) from None
-    configs = [read_json(folder / name) for name in CONFIGS if (folder / name).exists()]
-    if settings.checks and not (any(folder.glob("chat_template.*")) or any(c.get("chat_template") for c in configs)):
-        raise ValueError(
-            "The self-check needs a chat template, and the source has none. Add chat_template.jinja to it."
-        )

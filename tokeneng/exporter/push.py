@@ -9,8 +9,9 @@ from typing import Any
 from huggingface_hub import CommitOperationAdd, CommitOperationCopy, CommitOperationDelete, HfApi, RepoFile, errors
 
 from .destination import Destination, open_destination
-from .hub import list_files, with_retries
+from .hub import is_over_quota, is_passing, list_files, with_retries
 from .manifest import CARD, MANIFEST, Manifest
+from .privacy import find_leak
 from .transfer import copy_and_hash
 
 SNIPPET = """from transformers import AutoModelForImageTextToText, AutoProcessor
@@ -37,18 +38,28 @@ def sha256(name: str, manifest: Manifest, locate: Callable[[str], Path]) -> str:
     return known or copy_and_hash({}, [locate(name)])[locate(name)]
 
 
+def xet_hash(path: Path) -> str:
+    from hf_xet import hash_files
+
+    return hash_files([str(path)])[0].hash
+
+
 def is_there(name: str, remote: RepoFile | None, manifest: Manifest, locate: Callable[[str], Path]) -> bool:
-    """Whether a file on the Hub has the same content. Small ones are known by their Git hash."""
+    """Whether a file on the Hub has the same content. Large ones have an LFS or a Xet hash, and small ones Git's."""
     if remote is None or remote.lfs:
         return bool(remote and remote.lfs and remote.lfs.sha256 == sha256(name, manifest, locate))
     if remote.size != locate(name).stat().st_size:
         return False
+    if remote.xet_hash:
+        return remote.xet_hash == (manifest.files.get(name, {}).get("xet_hash") or xet_hash(locate(name)))
     blob = b"blob %d\0%b" % (remote.size, locate(name).read_bytes())
     return remote.blob_id in (hashlib.sha1(blob).hexdigest(), hashlib.sha256(blob).hexdigest())
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether the Hub will not copy, as opposed to failing for the moment."""
+    """Whether the Hub will not copy, as opposed to failing for the moment or having no room."""
+    if is_passing(error) or is_over_quota(error):
+        return False
     if isinstance(error, errors.HfHubHTTPError):
         return error.response.status_code in (400, 401, 403, 404, 405, 422)
     return "README" not in str(error)
@@ -65,9 +76,8 @@ def copyable(names: list[str], manifest: Manifest, locate: Callable[[str], Path]
         if is_refusal(error):
             return []
         raise
-    return [
-        name for name in weights if name in there and there[name].lfs and is_there(name, there[name], manifest, locate)
-    ]
+    large = {name: file for name, file in there.items() if file.lfs or file.xet_hash}
+    return [name for name in weights if is_there(name, large.get(name), manifest, locate)]
 
 
 def plan_push(target: Destination, manifest: Manifest, locate: Callable[[str], Path]) -> Pushed:
@@ -103,13 +113,17 @@ def commit(plan: Pushed, target: Destination, manifest: Manifest, locate: Callab
     return api.create_commit(target.repo, fixed, **options).oid
 
 
+def source_repos(manifest: Manifest) -> list[str]:
+    return [source["repo"] for source in (manifest.source, manifest.source.get("adapter", {})) if source.get("repo")]
+
+
 def publish(
     manifest: Manifest, locate: Callable[[str], Path], repo: str, public: bool, overwrite_repo: bool, dry_run: bool
 ) -> Pushed:
     """`locate` gives a file's path, and may download it first."""
 
     def attempt() -> Pushed:
-        target = open_destination(repo, manifest.source["repo"], public, overwrite_repo)
+        target = open_destination(repo, source_repos(manifest), public, overwrite_repo)
         plan = plan_push(target, manifest, locate)
         if not dry_run:
             changes = plan.upload or plan.copy or plan.delete
@@ -126,11 +140,14 @@ def push(
     """Publish an export, privately unless `public`. Only the manifest's files are sent, after a check against it."""
     folder = Path(folder).expanduser()
     manifest = Manifest.read(folder)
-    check_destination(repo, manifest.source["repo"], public, overwrite_repo)
+    check_destination(repo, source_repos(manifest), public, overwrite_repo)
     manifest.check(folder)
+    if leak := find_leak(folder / name for name in manifest.files):
+        remedy = "Remove it" if leak.name == CARD else "Make it again with `tokeneng export --model FOLDER`"
+        raise ValueError(f"{leak} holds a credential or a local path, which would be published. {remedy}.")
     return publish(manifest, folder.joinpath, repo, public, overwrite_repo, dry_run)
 
 
-def check_destination(repo: str, source_repo: str | None, public: bool, overwrite_repo: bool) -> str:
+def check_destination(repo: str, sources: list[str], public: bool, overwrite_repo: bool) -> str:
     """Refuse early what would be refused after a long export or check. Returns the repository's full name."""
-    return with_retries(lambda: open_destination(repo, source_repo, public, overwrite_repo).repo, repo)
+    return with_retries(lambda: open_destination(repo, sources, public, overwrite_repo).repo, repo)

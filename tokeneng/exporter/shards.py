@@ -9,12 +9,14 @@ from ..files import read_json
 from .source import Source, stays_inside
 
 HEADER_LIMIT = 100_000_000  # The safetensors format's own.
+MODEL_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class Header(NamedTuple):
     tensors: dict[str, dict[str, Any]]
     data_start: int
     sha256: str
+    metadata: dict[str, str]
 
 
 class Shards(NamedTuple):
@@ -28,7 +30,8 @@ def read_header(path: Path) -> Header:
         length = int.from_bytes(file.read(8), "little")
         raw = file.read(length) if length < HEADER_LIMIT else b""
     try:
-        tensors = {name: entry for name, entry in json.loads(raw).items() if name != "__metadata__"}
+        tensors = json.loads(raw)
+        metadata = tensors.pop("__metadata__", None) or {}
         expected = 8 + length + max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ValueError(
@@ -38,20 +41,18 @@ def read_header(path: Path) -> Header:
         raise ValueError(
             f"{path} is truncated or damaged: it has {size} bytes and needs {expected}. Download it again."
         )
-    return Header(tensors, 8 + length, hashlib.sha256(raw).hexdigest())
+    return Header(tensors, 8 + length, hashlib.sha256(raw).hexdigest(), metadata)
 
 
 def find_shards(source: Source) -> Shards:
     """The weight files that transformers would load."""
-    for single in ("model.safetensors", "pytorch_model.bin"):
-        if single in source.files:
-            return Shards([single], None, {})
-        if (index := f"{single}.index.json") in source.files:
-            break
-    else:
+    if not (index := next((name for name in MODEL_FILES if name in source.files), None)):
         raise ValueError(
-            f"{source.name} has no model.safetensors, pytorch_model.bin or index of them. Download its weights."
+            f"{source.name} has no model.safetensors, pytorch_model.bin or index of them. Download its weights, "
+            "or if they are GGUF, DeepSpeed or FSDP files, convert them to those."
         )
+    if not index.endswith(".json"):
+        return Shards([index], None, {})
     weight_map = read_json(source.path(index)).get("weight_map")
     if not weight_map or not isinstance(weight_map, dict):
         raise ValueError(f"{index} lists no weights. Download it again.")

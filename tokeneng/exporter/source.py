@@ -5,10 +5,12 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 from .. import catalog
 from ..modeling.settings import unknown
 
+ADAPTER = "adapter_config.json"
 LICENCE_FILE = re.compile(r"(licen[cs]e|notice|use_policy|copying)[\w.-]*", re.IGNORECASE)
 
 
@@ -28,7 +30,11 @@ class Source:
     folder: Path | None = None
     repo: str | None = None
     commit: str | None = None
-    hashes: dict[str, str] = field(default_factory=dict)  # The SHA-256 digests that the Hub states.
+    hashes: dict[str, str] = field(default_factory=dict)  # The SHA-256 digests that the Hub states,
+    xet_hashes: dict[str, str] = field(default_factory=dict)  # and its hashes of large files that have none.
+
+    def identity(self) -> dict[str, Any]:
+        return {"name": self.name, "repo": self.repo, "commit": self.commit}
 
     def path(self, name: str) -> Path:
         return self.download([name]) / name
@@ -37,15 +43,9 @@ class Source:
         """The folder that holds the named files."""
         if self.folder:
             return self.folder
-        from concurrent.futures import ThreadPoolExecutor
+        from .hub import download_files
 
-        from huggingface_hub import hf_hub_download
-
-        from .hub import hub_errors
-
-        repo = str(self.repo)
-        with hub_errors(repo), ThreadPoolExecutor(8) as pool:
-            paths = list(pool.map(lambda name: Path(hf_hub_download(repo, name, revision=self.commit)), names))
+        paths = download_files(str(self.repo), str(self.commit), names)
         return paths[0].parents[len(PurePosixPath(names[0]).parts) - 1]
 
     def licence_files(self) -> list[str]:
@@ -60,24 +60,17 @@ def folder_source(folder: Path) -> Source:
 
 
 def hub_source(repo: str, revision: str | None) -> Source:
-    from huggingface_hub import HfApi, try_to_load_from_cache
-
-    from .hub import UNREACHABLE, hub_errors, list_files
+    from .hub import find_files
 
     name = repo.rpartition("/")[2]
-    with hub_errors(repo):
-        try:
-            commit = str(HfApi().model_info(repo, revision=revision, timeout=30).sha)
-            files = list_files(repo, commit)
-        except UNREACHABLE:
-            if not isinstance(cached := try_to_load_from_cache(repo, "config.json", revision=revision), str):
-                raise
-            snapshot = Path(cached).parent
-            return Source(name, folder_source(snapshot).files, snapshot, repo, snapshot.name)
+    commit, files = find_files(repo, revision)
+    if isinstance(files, Path):
+        return Source(name, folder_source(files).files, files, repo, commit)
     hashes = {
         path: file.lfs.sha256 for path, file in files.items() if file.lfs and re.fullmatch(r"\w{64}", file.lfs.sha256)
     }
-    return Source(name, {path: file.size for path, file in files.items()}, None, repo, commit, hashes)
+    xet_hashes = {path: file.xet_hash for path, file in files.items() if file.xet_hash and not file.lfs}
+    return Source(name, {path: file.size for path, file in files.items()}, None, repo, commit, hashes, xet_hashes)
 
 
 def looks_like_hub_id(name: str) -> bool:
@@ -85,9 +78,9 @@ def looks_like_hub_id(name: str) -> bool:
 
 
 def find_source(model: str | Path, revision: str | None = None) -> Source:
-    """A folder with a config wins over an alias or a Hub id of the same name."""
+    """A folder with a model or an adapter wins over an alias or a Hub id of the same name."""
     path, known = Path(model).expanduser(), catalog.known_models()
-    if (path / "config.json").is_file():
+    if (path / "config.json").is_file() or (path / ADAPTER).is_file():
         if revision:
             raise ValueError(f"{model} is a folder, which has no revisions. Leave out --revision.")
         source = folder_source(path.resolve())

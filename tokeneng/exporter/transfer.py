@@ -11,12 +11,12 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from ..progress import LateProgress
 
-Progress = Callable[[int], None]
+Advance = Callable[[int], None]
 
 
-def copy_file(source: Path, target: Path, advance: Progress) -> None:
+def copy_file(source: Path, target: Path, advance: Advance) -> None:
     """`copy_file_range` clones where the file system can, and otherwise copies inside the kernel."""
     with contextlib.suppress(AttributeError, OSError), source.open("rb") as reader, target.open("wb") as writer:
         while count := os.copy_file_range(reader.fileno(), writer.fileno(), 1 << 26):
@@ -26,7 +26,7 @@ def copy_file(source: Path, target: Path, advance: Progress) -> None:
         advance(source.stat().st_size)
 
 
-def hash_file(path: Path, advance: Progress) -> str:
+def hash_file(path: Path, advance: Advance) -> str:
     digest, buffer = hashlib.sha256(), memoryview(bytearray(1 << 19))
     with path.open("rb", buffering=0) as file:
         while count := file.readinto(buffer):
@@ -36,7 +36,7 @@ def hash_file(path: Path, advance: Progress) -> str:
 
 
 @contextlib.contextmanager
-def workers(title: str, total: int) -> Iterator[tuple[ThreadPoolExecutor, Progress]]:
+def workers(title: str, total: int) -> Iterator[tuple[ThreadPoolExecutor, Advance]]:
     """Threads with one progress bar. An error or Ctrl-C stops them at their next chunk."""
     stopped = threading.Event()
 
@@ -46,7 +46,7 @@ def workers(title: str, total: int) -> Iterator[tuple[ThreadPoolExecutor, Progre
         bar.update(count)
 
     with (
-        tqdm(desc=title, total=total, unit="B", unit_scale=True, delay=1, disable=None) as bar,
+        LateProgress(desc=title, total=total, unit="B", unit_scale=True) as bar,
         ThreadPoolExecutor(8) as pool,
     ):
         try:
@@ -80,3 +80,12 @@ def link_file(source: Path, target: Path) -> None:
         raise OSError(
             f"{source.name} cannot be hard-linked here. Export to its file system, or leave out --link."
         ) from None
+
+
+def share_file(source: Path, target: Path) -> None:
+    """A hard link, or where there can be none a copy."""
+    target.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        link_file(source, target)
+    except OSError:
+        shutil.copy(source, target)

@@ -1,15 +1,31 @@
 """From images and a prompt to a model's inputs."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import Any
+
+NO_TEMPLATE = (
+    "The model has no chat template that places images, which `run`, `eval` and `ask` need. "
+    "Add its base model's chat_template.jinja to the source, and export again."
+)
 
 
 def chat_text(processor: Any, images: int, prompt: str) -> str:
     """One user turn in the model's chat template."""
     if (placeholder := str(processor.image_token)) in prompt:
         raise ValueError(f"The prompt holds {placeholder}, which the chat template adds for each image. Remove it.")
-    content = [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]
-    return processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
+    if re.search("[\ud800-\udfff]", prompt):
+        raise ValueError("The prompt is not UTF-8 text. Type it again, or convert its file to UTF-8.")
+    template = processor.chat_template or processor.tokenizer.chat_template
+    turn = {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]}
+    options = {} if processor.chat_template else {"chat_template": template}
+    try:
+        text = processor.apply_chat_template([turn], add_generation_prompt=True, **options) if template else ""
+    except TypeError:  # A language model's template takes only strings.
+        text = ""
+    if not text or text.count(placeholder) != images:
+        raise ValueError(NO_TEMPLATE)
+    return text
 
 
 def text_options(processor: Any, text: str) -> dict[str, bool]:
@@ -27,3 +43,29 @@ def encode_chat(processor: Any, images: Sequence[Any], prompt: str, tensors: str
 def check_decoding(max_new_tokens: int, temperature: float, top_p: float) -> None:
     if not (max_new_tokens >= 1 and 0 <= temperature < float("inf") and 0 < top_p <= 1):
         raise ValueError("max_new_tokens must be at least 1, temperature at least 0, and top_p above 0 and at most 1.")
+
+
+def check_longest_edge(edge: int, tiles_by_size: bool) -> None:
+    if edge < 1:
+        raise ValueError(f"--longest-edge must be at least 1, not {edge}.")
+    if not tiles_by_size:
+        raise ValueError("--longest-edge is for models that tile images by size, such as SmolVLM. Leave it out.")
+
+
+def set_longest_edge(processor: Any, edge: int | None) -> None:
+    if edge is not None:
+        images = processor.image_processor
+        check_longest_edge(edge, tiles_by_size=hasattr(images, "max_image_size"))
+        images.size = type(images.size)(longest_edge=edge)
+
+
+def check_context(decoder: Mapping[str, Any], length: int) -> None:
+    """Past its context a model goes on, with nonsense. Scaled positions stretch the context."""
+    rope = decoder.get("rope_parameters") or {}
+    original = rope.get("original_max_position_embeddings", decoder["max_position_embeddings"])
+    context = max(decoder["max_position_embeddings"], int(original * (rope.get("factor") or 1)))
+    if length >= context:
+        raise ValueError(
+            f"The prompt and its images take {length} tokens, and the model's context is {context}. "
+            "Shorten the prompt, or pass fewer or smaller images."
+        )

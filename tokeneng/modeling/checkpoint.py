@@ -3,6 +3,7 @@
 The exporter puts a method, a way to generate and a family in place of the aliases, and renames the classes after them.
 """
 
+from transformers import GenerationMixin
 from transformers import PreTrainedConfig as FamilyConfig
 
 from .compat import inherit_key_names
@@ -18,7 +19,9 @@ class ExportConfig(MitigationConfig, FamilyConfig):
     model_type = "export_type"
 
 
-class ExportModel(ChosenGeneration, FamilyModel):
+class ExportModel(ChosenGeneration, FamilyModel, GenerationMixin):
+    """Without the last base in plain sight, Auto classes would make a subclass that cannot be pickled."""
+
     config_class = ExportConfig
     method_class = ChosenMethod
     settings_class = ChosenGeneration.extend_settings(ChosenMethod.settings_class)

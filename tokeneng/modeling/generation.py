@@ -11,7 +11,7 @@ from transformers.cache_utils import DynamicCache, StaticCache
 
 from .cache import find_request
 from .compat import CACHE
-from .questions import answer_rows, encode_questions
+from .questions import answer_rows, encode_questions, rows_interfere
 from .settings import Settings
 from .tokens import Picture
 
@@ -95,7 +95,11 @@ class Generation(GenerationMixin):
         ids, mask = inputs.pop("input_ids"), inputs.pop("attention_mask")
         with torch.no_grad():
             options["pictures"] = self.read_images(ids[:1], **inputs) * len(prompts)
-        return answer_rows(self, processor, ids, mask, **options)[0]
+        if not rows_interfere(self):
+            return answer_rows(self, processor, ids, mask, **options)[0]
+        options["pictures"] = options["pictures"][:1]
+        rows = [row[real.bool()][None] for row, real in zip(ids, mask, strict=True)]
+        return [answer_rows(self, processor, row, torch.ones_like(row), **options)[0][0] for row in rows]
 
     def _prepare_cache_for_generation(
         self, config: Any, model_kwargs: dict[str, Any], mode: Any, *a: Any, **k: Any

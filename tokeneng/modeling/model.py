@@ -25,6 +25,7 @@ UNSUPPORTED = (
     "inputs_embeds",
     "mm_encoder_outputs",
     "image_hidden_states",
+    "pixel_values_videos",
     "vision_feature_layer",
     "vision_feature_select_strategy",
 )
@@ -79,6 +80,11 @@ class MitigatedModel(ImageReading, GenerationMixin):
                 f"The checkpoint lacks {len(missing)} weights, which would be random, such as {missing[0]}. "
                 "Download or export it again."
             )
+        if unused := sorted(key for key in report["unexpected_keys"] if not key.endswith(("inv_freq", "position_ids"))):
+            raise ValueError(
+                f"The checkpoint has {len(unused)} weights that its config gives no place, such as {unused[0]}. "
+                "Correct the source's config.json or remove them, and export again."
+            )
         return (model, report) if output_loading_info else model
 
     @property
@@ -105,6 +111,8 @@ class MitigatedModel(ImageReading, GenerationMixin):
         for name in UNSUPPORTED:
             if options.get(name) is not None:
                 raise ValueError(f"The mitigation cannot follow `{name}`. Pass `input_ids` and `pixel_values`.")
+        if False in (options.get("is_causal"), getattr(self.config.text_config, "is_causal", None)):
+            raise ValueError("The mitigation needs a causal decoder. Leave out `is_causal`.")
         if attention_mask is not None and attention_mask.dim() != 2:
             raise ValueError("The mitigation builds its own masks. Pass a 2D `attention_mask`.")
         if self.config.text_config._attn_implementation not in ("sdpa", "eager"):

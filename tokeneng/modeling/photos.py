@@ -1,23 +1,60 @@
 """Opening images as people have them."""
 
+import struct
 from pathlib import Path
 
+import numpy as np
 from PIL import Image, ImageOps
 
+LONGEST_RATIO = 100  # Processors enlarge the short side, and the long one with it.
+WHITES = (1, 255, 1023, 4095, 16383, 65535)  # Of floats, and of sensors with 8 to 16 bits.
 
-def open_photo(source: str | Path | Image.Image) -> Image.Image:
-    """An upright RGB image, with anything transparent on white."""
+
+def to_eight_bits(image: Image.Image) -> Image.Image:
+    """A deep grey image does not say what white is. It is the first usual value that no pixel exceeds."""
+    values = np.nan_to_num(np.array(image, np.float32), posinf=0, neginf=0)
+    low, high = float(values.min()), float(values.max())
+    if -0.1 * high <= low and high <= WHITES[-1]:  # Filters overshoot a little.
+        low, high = 0, next(white for white in WHITES if high <= 1.1 * white)
+    values = (values - low) * (255 / ((high - low) or 1))
+    return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
+
+
+def brighten_deep_colour(image: Image.Image) -> Image.Image:
+    """Of 16 bits for each colour Pillow keeps the top 8, which a sensor with 10 to 14 bits leaves nearly black."""
+    white = next(white for white in (3, 15, 63, 255) if np.array(image).max() <= white)
+    return image.point(lambda value: value * 255 // white)
+
+
+def read_photo(image: Image.Image) -> Image.Image:
+    if max(image.size) > LONGEST_RATIO * min(image.size):
+        width, height = image.size
+        raise ValueError(f"at {width}x{height}, one side is over {LONGEST_RATIO} times the other")
+    has_deep_colour = image.mode == "RGB" and ";16" in str(getattr(image, "tile", ""))
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = to_eight_bits(image)
+    elif has_deep_colour:
+        image = brighten_deep_colour(image)
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    image.info = {}  # Comments and places must not reach a report.
+    return image
+
+
+def open_photo(source: str | Path | Image.Image, smallest: int | None = None) -> Image.Image:
+    """An upright RGB image, with anything transparent on white. A JPEG may shrink to `smallest` pixels, for speed."""
     try:
-        image = source if isinstance(source, Image.Image) else Image.open(Path(source).expanduser())
-        image = ImageOps.exif_transpose(image)
-        if image.mode.startswith("I") and image.convert("I").getextrema()[1] > 255:  # type: ignore[operator]
-            image = image.convert("I").point(lambda value: value / 257)  # Pillow would clip 16 bits to white.
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        return image.convert("RGB")
+        if isinstance(source, Image.Image):
+            return read_photo(source)
+        with Image.open(Path(source).expanduser()) as image:
+            if smallest:
+                image.draft(None, (smallest, smallest))
+            return read_photo(image)
     except FileNotFoundError:
         raise FileNotFoundError(f"The image {source} does not exist. Check its path.") from None
     except Image.DecompressionBombError:
         raise ValueError(f"The image {source} has over 178 million pixels. Scale it down.") from None
-    except (OSError, SyntaxError) as error:
-        raise ValueError(f"The image {source} cannot be read ({error}). Save it as JPEG, PNG or WebP.") from None
+    except (OSError, SyntaxError, ValueError, struct.error) as error:
+        raise ValueError(f"The image {source} cannot be read ({error}). Use a whole JPEG, PNG or WebP photo.") from None

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .chat import chat_text, encode_chat, text_options
+from .chat import chat_text, check_context, encode_chat, text_options
 
 
 def question_rows(processor: Any, first: list[int], images: int, prompts: Sequence[str]) -> list[list[int]]:
@@ -39,10 +39,17 @@ def encode_questions(processor: Any, images: Any, prompts: Sequence[str]) -> dic
     return {**inputs, **pad_rows(rows, processor.tokenizer.pad_token_id or 0, after_prefix=True)}
 
 
+def rows_interfere(model: Any) -> bool:
+    """Whether rotary frequencies follow a batch's longest row."""
+    return model.config.text_config.rope_parameters["rope_type"] in ("dynamic", "longrope")
+
+
 def answer_rows(
     model: Any, processor: Any, input_ids: Any, attention_mask: Any, **options: Any
 ) -> tuple[list[str], Any]:
     """The text that `generate` adds to each padded row, and its whole output."""
+    check_context(vars(model.config.text_config), int(attention_mask.sum(dim=1).max()))
+    options = {"tokenizer": processor.tokenizer, "num_return_sequences": 1} | options  # Stop strings need the first.
     if model.device.type != "meta":
         input_ids, attention_mask = input_ids.to(model.device), attention_mask.to(model.device)
     output = model.generate(input_ids, attention_mask=attention_mask, **options | {"return_dict_in_generate": True})

@@ -10,6 +10,7 @@ from . import objects, pope
 from .amber import Amber
 from .chair import Chair
 from .mme import Mme
+from .own.benchmark import OwnObjects
 
 NAMES = ("chair", "pope", "mme", "amber", "custom")
 Paths = str | Path | Sequence[str | Path]
@@ -25,7 +26,7 @@ def holds_questions(path: Path) -> bool:
     return "question" in read_records(path, pope.COLUMNS | objects.COLUMNS)[0].values
 
 
-def open_benchmark(name: str, truth: Paths, synonyms: str | Path | None = None) -> Any:
+def open_benchmark(name: str, truth: Paths, synonyms: str | Path | None = None, wanted: objects.Wanted = None) -> Any:
     """`custom` is a user's own yes/no questions or objects, told apart by their columns."""
     name, paths = name.lower(), as_paths(truth)
     if name not in NAMES:
@@ -37,16 +38,14 @@ def open_benchmark(name: str, truth: Paths, synonyms: str | Path | None = None) 
         questions.read_questions(paths)
         return questions
     if name in ("chair", "custom"):
-        return Chair(paths, as_paths(synonyms)[0] if synonyms else None)
+        return (Chair if name == "chair" else OwnObjects)(paths, as_paths(synonyms)[0] if synonyms else None, wanted)
     return {"pope": pope.Pope, "mme": Mme, "amber": Amber}[name](paths)
 
 
 def score(
     benchmark: str, answers: str | Path, truth: Paths = (), *, synonyms: str | Path | None = None
 ) -> dict[str, Any]:
-    """Score existing answers by a benchmark's official rules. Rates are percentages."""
-    if benchmark.lower() not in NAMES[:4]:
-        raise ValueError(unknown("benchmark", benchmark, NAMES[:4]))
+    """Score existing answers by a benchmark's official rules, or for `custom` by their plain sense. Rates are in %."""
     opened = open_benchmark(benchmark, truth, synonyms)
     if not (answered := opened.read_answers(as_paths(answers)[0])):
         raise ValueError(f"{answers} holds no answers. Pass the file or folder that has them.")

@@ -11,9 +11,10 @@ import numpy as np
 from ...files import read_json
 from ..tables import read_records, read_text
 from ..words import ARTICLES, TOKEN, singular
-from .base import ANSWER_COLUMN, IMAGE_COLUMN, SHORT_ANSWER, Answered, Benchmark, Item, pair_by_id, percent
+from .answers import pair_by_id, read_replies
+from .base import IMAGE_COLUMN, SHORT_ANSWER, Answered, Benchmark, Item, percent
 from .chair import caption_counts, caption_metrics
-from .pope import plain_reading
+from .replies import plain_reading
 
 DIMENSIONS = {
     "discriminative-hallucination": ("existence",),
@@ -66,7 +67,7 @@ class Amber(Benchmark):
 
     def read_answers(self, path: Path) -> Answered:
         self.asking = False
-        answered = pair_by_id(read_records(path, {"id": ("id", "question_id"), "answer": ANSWER_COLUMN}), self.by_id)
+        answered = pair_by_id(read_replies(path, {"id": ("id", "question_id")}), self.by_id)
         self.restrict({item.kind == "generative" for item, _ in answered})
         return answered
 
@@ -92,13 +93,13 @@ class Amber(Benchmark):
         related = [index for index, name in enumerate(objects) if word in self.vocabulary[0].get(name, ())]
         return related[0] if related else objects.index(word) if word in objects else None
 
-    def parse(self, answer: str) -> str | None:
+    def parse(self, answer: str, question: str = "") -> str | None:
         """Stored answers must be exactly Yes or No. Those that `eval` generates are read first, as AMBER's users do."""
-        return plain_reading(answer) if self.asking else {"Yes": "yes", "No": "no"}.get(answer)
+        return plain_reading(answer, question) if self.asking else {"Yes": "yes", "No": "no"}.get(answer)
 
     def invented(self, item: Item, answer: str) -> list[tuple[int, int]]:
         if item.kind != "generative":
-            return [] if self.parse(answer) == item.truth else [(0, len(answer))]
+            return [] if self.parse(answer, item.prompt) == item.truth else [(0, len(answer))]
         safe = self.vocabulary[2]
         return [
             span for word, span in self.nouns(answer) if word not in safe and self.match(word, item.truth[0]) is None
@@ -125,7 +126,7 @@ class Amber(Benchmark):
             if item.kind == "generative":
                 counts.update(self.tally_caption(item, answer))
                 continue
-            said = self.parse(answer)
+            said = self.parse(answer, item.prompt)
             facts = {"asked": 1, "right": said == item.truth, "said_no": said == "no", "is_no": item.truth == "no"}
             facts["hits"] = said == item.truth == "no"
             for prefix in ("", *(f"{dimension}_" for dimension in DIMENSIONS[item.kind])):

@@ -1,7 +1,7 @@
 """What every benchmark gives: items, counts for one image's answers, and metrics from summed counts."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,7 +19,8 @@ IMAGE_COLUMN = (
     "img",
     "image_id",
 )
-ANSWER_COLUMN = ("answer", "response", "caption", "output", "prediction", "ans", "text")
+YES_LABELS = {"yes", "y", "true", "t", "1", "1.0", "1,0", "wahr", "vrai", "verdadero", "vero", "verdadeiro", "waar"}
+NO_LABELS = {"no", "n", "false", "f", "0", "0.0", "0,0", "falsch", "faux", "falso", "onwaar"}  # As Excel translates.
 SHORT_ANSWER = " Answer the question using a single word or phrase."
 
 
@@ -90,28 +91,3 @@ class Benchmark:
             | {"answered": len(answered)}
             | problems
         )
-
-
-def plain_id(name: str) -> str:
-    """pandas can save 7 as 7.0."""
-    return name.removesuffix(".0")
-
-
-def pair_by_id(records: Iterable[Any], items: Mapping[str, Item], key: Callable[[str], str] = plain_id) -> Answered:
-    """Each answer with its item. An unknown or repeated id would skew the score, and is refused."""
-    answered: dict[str, tuple[Item, str]] = {}
-    for record in records:
-        if (name := key(record.text("id"))) not in items:
-            raise ValueError(f"{record.place} answers '{record['id']}', which the truth lacks. Use the matching truth.")
-        if name in answered:
-            raise ValueError(f"{record.place} answers '{record['id']}' a second time. Keep one answer for each.")
-        answered[name] = (items[name], answer_text(record))
-    return list(answered.values())
-
-
-def answer_text(record: Any) -> str:
-    """A null answer is an empty one, but a row without the column is a mistake."""
-    value = record.values["answer"] if "answer" in record.values else record["answer"]
-    if not isinstance(value, str | None):
-        raise ValueError(f"{record.place} has the answer {value!r}, which is not text. Give the model's own words.")
-    return value or ""

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from ...modeling.guard import find_repeat
-from ..tables import read_records
+from ..image_names import ImageNames, image_key
 from ..words import is_looping_caption
-from .base import ANSWER_COLUMN, IMAGE_COLUMN, Answered, Benchmark, Item, harmonic_mean, pair_by_id, percent
+from .answers import pair_by_id, read_replies
+from .base import IMAGE_COLUMN, Answered, Benchmark, Item, harmonic_mean, percent
 from .mentions import Lexicon
-from .objects import image_key, read_objects
+from .objects import Wanted, read_objects
 
 PROMPT = "Please help me describe the image in detail."
 
@@ -25,19 +26,44 @@ def caption_metrics(counts: Mapping[str, Any]) -> dict[str, Any]:
     return {"length": percent(counts["tokens"], counts["captions"]) / 100, **shares}
 
 
-class Chair(Benchmark):
+class Captions(Benchmark):
+    """CHAIR's metrics. A subclass reads the captions."""
+
     name, headline, recall, max_new_tokens = "chair", "chair_s", "recall", 512
     shown = ("chair_s", "chair_i", "recall", "f1", "length", "looping")
 
-    def __init__(self, truth: Sequence[Path], synonyms: Path | None = None) -> None:
-        self.lexicon = Lexicon(synonyms)
-        objects, files = read_objects(truth, self.lexicon)
+    def set_truth(self, objects: Mapping[str, frozenset[str]], files: Mapping[str, str]) -> None:
         self.by_key = {key: Item(files.get(key, key), PROMPT, names) for key, names in objects.items()}
         self.items = list(self.by_key.values())
 
     def read_answers(self, path: Path) -> Answered:
-        columns = {"id": ("image_id", *IMAGE_COLUMN, "id"), "answer": ("caption", *ANSWER_COLUMN)}
-        return pair_by_id(read_records(path, columns), self.by_key, image_key)
+        """An answer names its image by the truth's name or id, or by a path that fits only one of them."""
+        names = ImageNames({key: item.image for key, item in self.by_key.items()})
+
+        def find_key(name: str) -> str:
+            return key if (key := image_key(name)) in self.by_key else names.only_match(name) or key
+
+        return pair_by_id(read_replies(path, {"id": ("image_id", *IMAGE_COLUMN, "id")}), self.by_key, find_key)
+
+    def metrics(self, counts: Mapping[str, Any]) -> dict[str, Any]:
+        recall, precision = percent(counts["correct"], counts["present"]), percent(counts["correct"], counts["named"])
+        return {
+            "chair_s": percent(counts["hallucinating"], counts["captions"]),
+            "chair_i": percent(counts["wrong"], counts["mentions"]),
+            "recall": recall,
+            "precision": precision,
+            "f1": harmonic_mean(precision, recall),
+            **caption_metrics(counts),
+        }
+
+
+class Chair(Captions):
+    """With the official scorer's reading."""
+
+    def __init__(self, truth: Sequence[Path], synonyms: Path | None = None, wanted: Wanted = None) -> None:
+        self.lexicon = lexicon = Lexicon(synonyms)
+        objects, files = read_objects(truth, lambda text: [found.name for found in lexicon.read(text)[0]], wanted)
+        self.set_truth({image: lexicon.canonical(sorted(names)) for image, names in objects.items()}, files)
 
     def invented(self, item: Item, answer: str) -> list[tuple[int, int]]:
         return [
@@ -50,14 +76,3 @@ class Chair(Benchmark):
         named, wrong = {mention.name for mention in mentions}, sum(m.name not in item.truth for m in mentions)
         counts = Counter(hallucinating=wrong > 0, wrong=wrong, mentions=len(mentions), present=len(item.truth))
         return counts + Counter(named=len(named), correct=len(named & item.truth)) + caption_counts(text, length)
-
-    def metrics(self, counts: Mapping[str, Any]) -> dict[str, Any]:
-        recall, precision = percent(counts["correct"], counts["present"]), percent(counts["correct"], counts["named"])
-        return {
-            "chair_s": percent(counts["hallucinating"], counts["captions"]),
-            "chair_i": percent(counts["wrong"], counts["mentions"]),
-            "recall": recall,
-            "precision": precision,
-            "f1": harmonic_mean(precision, recall),
-            **caption_metrics(counts),
-        }

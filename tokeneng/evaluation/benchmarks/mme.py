@@ -59,7 +59,7 @@ class Mme(YesNo):
             raise ValueError(f"{path} repeats or changes '{item.prompt}' of {item.image}. Use the truth's own lines.")
         return [(item, answer) for item, answer in rows if answer is not None]
 
-    def parse(self, answer: str) -> str | None:
+    def parse(self, answer: str, question: str = "") -> str | None:
         return next((word for word in ("yes", "no") if word in answer.lower()[:4]), None)
 
     def tally(self, answered: Answered) -> Counter[str]:

@@ -2,78 +2,100 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..tables import is_json, parse_json, pick, read_records, read_text
-from .base import IMAGE_COLUMN
-from .mentions import Lexicon
+from ..image_names import image_key
+from ..tables import Record, pick, plain_name, read_document, read_records
+from .base import IMAGE_COLUMN, NO_LABELS
 
-COLUMNS = {"image": IMAGE_COLUMN, "objects": ("objects", "objects_present", "object", "labels", "classes", "tags")}
+OBJECTS_COLUMN = ("objects", "objects_present", "object", "labels", "classes", "tags", "class", "category", "label")
+COLUMNS = {"image": IMAGE_COLUMN, "objects": OBJECTS_COLUMN, "present": ("present", "is_present", "visible", "count")}
+NOTHING = {"", "none", "nothing", "na", "nan", "null", "empty"}  # How people and pandas write an empty cell.
+SPREADSHEET_ERROR = re.compile(r"#(N/A|NAME\?|REF!|VALUE!|DIV/0!|SPILL!)|Err:\d+")
+Naming = Callable[[str], list[str]]  # The objects that a reference caption names.
+Wanted = Callable[[list[str]], bool] | None  # Whether some of these images are at hand.
 
 
-def image_key(name: str) -> str:
-    """COCO's id for its file names and numbers; any other name as it is."""
-    match = re.fullmatch(r"(?:COCO_[a-z]+\d{4}_)?0*(\d+)(?:\.0|(?<=\d{12})\.jpg)?", name)
-    return match[1] if match else name
+def is_present(value: Any) -> bool:
+    return str(value).strip().lower() not in NO_LABELS
 
 
-def split_objects(value: Any) -> list[str]:
+def split_objects(value: Any, place: str) -> list[str]:
+    """From text, a list of names or of detections, or a map from name to count."""
+    if isinstance(value, dict):
+        if named := pick(value, {"name": ("name", *OBJECTS_COLUMN)}):
+            return split_objects(named["name"], place)
+        return [name for name, count in value.items() if count and is_present(count)]
     if isinstance(value, list):
-        return [str(name) for name in value]
-    return [name.strip(" []'\"") for name in re.split(r"[,;|\n]", str(value or ""))]
+        return [name for item in value for name in split_objects(item, place)]
+    names = [name.strip(" \xa0[]{}'\"‘’“”•-") for name in re.split(r"[,;|\n\t，、]", str(value or ""))]
+    if bad := [name for name in names if SPREADSHEET_ERROR.fullmatch(name) or re.fullmatch(r"[\d.]+", name)]:
+        raise ValueError(f"{place} has '{bad[0]}' in place of an object. Write the object's name.")
+    return [name for name in names if plain_name(name) not in NOTHING]
 
 
-def coco_objects(content: dict[str, Any], lexicon: Lexicon) -> Iterator[tuple[str, list[str]]]:
+def row_objects(row: Record) -> list[str]:
+    """A row may give one object with a count, which can be 0."""
+    value = row.values["objects"] if "objects" in row.values else row["objects"]
+    return split_objects(value, row.place) if is_present(row.values.get("present")) else []
+
+
+def is_coco(document: dict[str, Any]) -> bool:
+    return "annotations" in document and "images" in document
+
+
+def coco_objects(content: dict[str, Any], naming: Naming) -> Iterator[tuple[str, list[str]]]:
     """Instances count, and so do the objects that reference captions name."""
     classes = {category["id"]: category["name"] for category in content.get("categories", [])}
-    yield from ((str(image["id"]), []) for image in content.get("images", []))
+    yield from ((str(image["id"]), []) for image in content["images"])
     for note in content["annotations"]:
-        named = (
-            [m.name for m in lexicon.read(note["caption"])[0]] if "caption" in note else [classes[note["category_id"]]]
-        )
-        yield str(note["image_id"]), named
+        yield str(note["image_id"]), naming(note["caption"]) if "caption" in note else [classes[note["category_id"]]]
 
 
-def truth_files(paths: Sequence[Path]) -> list[Path]:
-    files = []
-    for path in paths:
-        found = sorted([*path.glob("instances*.json"), *path.glob("captions*.json")]) if path.is_dir() else [path]
-        if not found:
-            raise ValueError(f"{path} holds no instances*.json or captions*.json. Name the truth's file.")
-        files += found
-    return files
+def truth_files(path: Path) -> list[Path]:
+    found = sorted([*path.glob("instances*.json"), *path.glob("captions*.json")]) if path.is_dir() else [path]
+    if not found:
+        raise ValueError(f"{path} holds no instances*.json or captions*.json. Name the truth's file.")
+    return found
 
 
 def whole_document(path: Path) -> dict[str, Any]:
     """A file's content if it is COCO's annotations or a map from image to objects, and not a table."""
-    values = parse_json(path, text) if is_json(text := read_text(path)) else []
-    whole = values[0][1] if len(values) == 1 and isinstance(values[0][1], dict) else {}
-    wraps_rows = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in whole.values())
-    return whole if "annotations" in whole and "images" in whole or not (wraps_rows or pick(whole, COLUMNS)) else {}
+    whole = read_document(path)
+    rows = [value[0] for value in whole.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    is_table = pick(whole, COLUMNS) or any("image" in pick(row, COLUMNS) for row in rows)
+    return whole if is_coco(whole) or not is_table else {}
 
 
-def read_objects(paths: Sequence[Path], lexicon: Lexicon) -> tuple[dict[str, frozenset[str]], dict[str, str]]:
-    """Each image's objects, and the file names that COCO's annotations give, both by `image_key`."""
+def read_objects(paths: Sequence[Path], naming: Naming, wanted: Wanted) -> tuple[dict[str, set[str]], dict[str, str]]:
+    """Each image's objects and file name, by `image_key`. Of a folder's splits, only the `wanted` ones count."""
     objects: dict[str, set[str]] = defaultdict(set)
     files: dict[str, str] = {}
-    for path in truth_files(paths):
+    for path in (file for one in paths for file in truth_files(one)):
         whole = whole_document(path)
-        if "annotations" in whole and "images" in whole:
+        if is_coco(whole):
             try:
-                pairs = list(coco_objects(whole, lexicon))
-                files |= {str(image["id"]): image["file_name"] for image in whole["images"] if "file_name" in image}
-            except (KeyError, TypeError) as error:
+                names = {str(image["id"]): image.get("file_name", str(image["id"])) for image in whole["images"]}
+                if wanted and path not in paths and not wanted(list(names.values())):
+                    continue
+                pairs = list(coco_objects(whole, naming))
+            except (KeyError, TypeError, AttributeError) as error:
                 raise ValueError(
                     f"{path} is not in COCO's format (at {error}). Use its instances or captions."
                 ) from None
+            if clash := [key for key, name in names.items() if files.get(key, name) not in (name, key) and name != key]:
+                raise ValueError(f"{path} and another file give the id {clash[0]} to different images. Pass only one.")
+            files |= {key: name for key, name in names.items() if name != key}
         elif whole:
-            pairs = [(image, split_objects(names)) for image, names in whole.items()]
+            pairs = [(image, split_objects(value, f"{path}, at {image},")) for image, value in whole.items()]
         else:
-            pairs = [(row.text("image"), split_objects(row["objects"])) for row in read_records(path, COLUMNS)]
-        for image, names in pairs:
-            objects[image_key(image)].update(names)
-            if not image.isdigit():
+            pairs = [(row.text("image"), row_objects(row)) for row in read_records(path, COLUMNS)]
+        for image, listed in pairs:
+            objects[image_key(image)].update(listed)
+            if image != image_key(image):
                 files[image_key(image)] = image
-    return {image: lexicon.canonical(sorted(names)) for image, names in objects.items()}, files
+    if not objects:
+        raise ValueError(f"{paths[0]} has the objects of none of the images. Check --truth and --images.")
+    return objects, files

@@ -8,9 +8,9 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from tqdm import tqdm
 
 from ...files import write_json
+from ...progress import LateProgress
 from ..shards import Shards, find_shards, read_header
 from ..source import Source
 from .base import Conversion
@@ -50,12 +50,13 @@ def convert_shard(path: Path, target: Path, rename: Callable[[str], str | None],
     return {key: tensor.nbytes for key, tensor in kept.items()}
 
 
-def convert_weights(source: Source, shards: Shards, conversion: Conversion | None, folder: Path) -> None:
+def convert_weights(source: Source, shards: Shards, conversion: Conversion | None, folder: Path) -> list[str]:
+    """Returns the weights' names."""
     weight_map: dict[str, str] = {}
     sizes: dict[str, int] = {}
 
     def add(origin: Source, own: Shards, rename: Callable[[str], str | None], stem: str) -> None:
-        for number, name in enumerate(tqdm(own.names, desc="Converting", unit="shard", disable=None), 1):
+        for number, name in enumerate(LateProgress(own.names, desc="Converting", unit="shard"), 1):
             target = folder / f"{stem}-{number:05}-of-{len(own.names):05}.safetensors"
             written = convert_shard(
                 origin.path(name), target, rename, [k for k, v in own.weight_map.items() if v == name]
@@ -76,3 +77,4 @@ def convert_weights(source: Source, shards: Shards, conversion: Conversion | Non
         add(conversion.tower, find_shards(conversion.tower), tower_key, "vision")
     index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": dict(sorted(weight_map.items()))}
     write_json(folder / "model.safetensors.index.json", index)
+    return list(weight_map)

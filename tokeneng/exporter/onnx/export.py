@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from ... import catalog
 from ...files import read_json, replace_text, write_json
+from ...progress import Progress
 from ..architecture import base_config
-from ..bundle import MODELING, link, method_class_name, with_header
+from ..bundle import MODELING, method_class_name, runner_source
 from . import seeme
 from .decoder import Decoder
 from .graph import FLOAT, INT64, Graph
@@ -44,16 +44,10 @@ def embedding_graph(weights: Weights) -> Graph:
 
 def guidance_graph(model: Any) -> Graph:
     g, vocabulary = Graph("guidance"), model.config.text_config.vocab_size
-    scores = g.call(guidance_op(model.current_method(), vocabulary), g.input("logits", FLOAT, [2, vocabulary]))
-    g.output("scores", scores, FLOAT, [1, vocabulary])
+    function = guidance_op(model.current_method(), vocabulary)
+    for name, scores in zip(function.output, g.call(function, g.input("logits", FLOAT, [2, vocabulary])), strict=True):
+        g.output(name, scores, FLOAT, [1, vocabulary])
     return g
-
-
-def runner_source(family: str) -> str:
-    planner = catalog.layout(family).plan_images
-    home = planner.__module__.removeprefix(f"{MODELING}.")
-    body = link("runner.cli", {"chosen_planner": planner.__name__}, {planner.__name__: home})
-    return with_header("Runs this folder's ONNX graphs without torch. See `python run_onnx.py --help`.", body)
 
 
 def write_graphs(folder: Path, precision: str) -> None:
@@ -62,7 +56,7 @@ def write_graphs(folder: Path, precision: str) -> None:
     decoder = Decoder(model, weights)
     steps = [lambda: [decoder.build(seeme.restructure)], lambda: vision_graphs(model, weights)]
     steps.append(lambda: [embedding_graph(weights), *([guidance_graph(model)] if guided else [])])
-    for step in tqdm(steps, desc="Building graphs", disable=None):
+    for step in Progress(steps, desc="Building graphs"):
         for graph in step():
             graph.save(folder)
     config = {key: value for key, value in model.config.to_dict().items() if not key.startswith("_")}

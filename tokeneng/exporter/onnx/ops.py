@@ -39,10 +39,10 @@ def attention_op(method: Method, heads: int, shared_heads: int, width: int, dtyp
 
 
 def guidance_op(method: Guided, vocabulary: int) -> onnx.FunctionProto:
-    """`Guided.score`, with its cut."""
+    """`Guided.score`, with its cut and without."""
 
     def guide(logits: Any) -> Any:
         scores = method.score(logits[:1], logits[None, 1:])
-        return scores.masked_fill(implausible(logits[:1], method.cutoff), -torch.inf)
+        return scores.masked_fill(implausible(logits[:1], method.cutoff), -torch.inf), scores
 
-    return custom_op("Guidance", guide, {"logits": (torch.rand(2, vocabulary), [])}, ["scores"])
+    return custom_op("Guidance", guide, {"logits": (torch.rand(2, vocabulary), [])}, ["scores", "uncut"])

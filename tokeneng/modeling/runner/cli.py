@@ -24,12 +24,14 @@ def main() -> None:
     parser.add_argument("--top-p", type=float, default=1.0)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--no-loop-guard", action="store_false", dest="stop_on_repeat")
+    parser.add_argument("--longest-edge", type=int, help="for SmolVLM: 1024 gives at most 5 tiles in place of 17")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     options = vars(parser.parse_args())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds importing it.
     try:
-        for piece in Runner(Path(__file__).parent, options.pop("device")).stream(**options):
+        runner = Runner(Path(__file__).parent, options.pop("device"), longest_edge=options.pop("longest_edge"))
+        for piece in runner.stream(**options):
             print(piece, end="", flush=True)
     except (ValueError, OSError, ImportError) as error:
         sys.exit(f"Error: {error}")

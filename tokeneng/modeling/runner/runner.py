@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..chat import check_decoding, encode_chat
+from ..chat import check_context, check_decoding, encode_chat, set_longest_edge
+from ..decoding import read_generation_config
 from ..guard import stop_reason
 from ..layout import deal_images
 from ..photos import open_photo
 from ..spelling import Spelling
+from .rules import Rules, check_rules
 from .sessions import BoundDecoder, check_files, open_session
 
 CACHE_ROOM = 128  # The cache grows by this many slots at a time, because the method's attention reads unused ones too.
@@ -46,11 +48,15 @@ def choose_token(scores: Any, temperature: float, top_p: float, generator: Any) 
 class BaseRunner:
     plan_images: Any  # The family's function, as described in `Layout`.
 
-    def __init__(self, folder: str | Path, device: str = "cpu", threads: int | None = None) -> None:
+    def __init__(
+        self, folder: str | Path, device: str = "cpu", threads: int | None = None, longest_edge: int | None = None
+    ) -> None:
         folder, text = Path(folder), Path(folder, "onnx_config.json").read_bytes()
         self.facts, self.device = json.loads(text), device
         self.config = json.loads(text, object_hook=lambda values: SimpleNamespace(**values)).model
         check_files(folder, self.facts)
+        self.generation = read_generation_config(folder)
+        check_rules(self.generation)
         self.dtype = np.float16 if self.facts["precision"] == "float16" else np.float32
         self.graphs = {"embed_tokens": open_session(folder / "embed_tokens.onnx", device, 1)}
         if device != "cpu" and self.dtype != np.float16:
@@ -62,9 +68,7 @@ class BaseRunner:
         if self.facts["guided"]:
             self.graphs["guidance"] = open_session(folder / "guidance.onnx", "cpu", 1)
         self.processor = load_processor(folder)
-        path = folder / "generation_config.json"
-        ends = json.loads(path.read_bytes()).get("eos_token_id") if path.exists() else None
-        self.end_tokens = np.ravel(self.config.text_config.eos_token_id if ends is None else ends).tolist()
+        set_longest_edge(self.processor, longest_edge)
 
     def encode(self, images: Sequence[Any], prompt: str) -> dict[str, Any]:
         return encode_chat(self.processor, [open_photo(image) for image in images], prompt, "np")
@@ -104,9 +108,12 @@ class BaseRunner:
                 feeds["pool_origins"] = np.append(feeds["pool_origins"], own[picture["pool_origins"]])
         return feeds | {"gains": gains, "generated": np.array(False)}
 
-    def scores(self, inputs: Mapping[str, Any], answer: Sequence[int], limit: int) -> Iterator[Any]:
+    def scores(
+        self, inputs: Mapping[str, Any], answer: Sequence[int], limit: int, rules: Rules | None = None
+    ) -> Iterator[Any]:
         """The scores for up to `limit` tokens. The caller adds each chosen token to `answer` before the next step."""
         ids, longest = inputs["input_ids"][0], self.facts["longest_sequence"]
+        check_context(self.facts["model"]["text_config"], len(ids))
         if longest and len(ids) + limit > longest:
             raise ValueError(
                 f"The graphs take {longest} tokens at most, this model's window. Ask for fewer new tokens."
@@ -130,7 +137,16 @@ class BaseRunner:
                     gains = np.pad(gains, [(0, 0), (0, room)])
                 feeds = self.text_feeds([[answer[step - 1]]] * len(prompts), decoder.lengths["lengths"][:, None])
                 logits = decoder(slice(0, len(prompts)), feeds | {"gains": gains, "generated": np.array(True)})
-            yield (run_graph(self.graphs["guidance"], {"logits": logits})["scores"] if len(logits) > 1 else logits)[0]
+            yield self.guide(logits, answer[:step], rules)
+
+    def guide(self, logits: Any, answer: Sequence[int], rules: Rules | None) -> Any:
+        """Where the rules forbid every token that guidance finds plausible, the rules win."""
+        choices = run_graph(self.graphs["guidance"], {"logits": logits}).values() if len(logits) > 1 else [logits]
+        for choice in choices:
+            scores = rules.apply(choice[0], answer) if rules else choice[0]
+            if scores.max() > -np.inf:
+                break
+        return scores
 
     def tokens(
         self,
@@ -145,13 +161,16 @@ class BaseRunner:
         """Each new token. With the last comes why the answer ends: "end", "loop_guard" or "max_new_tokens"."""
         check_decoding(max_new_tokens, temperature, top_p)
         guarded = images and stop_on_repeat and self.facts["mitigation"].get("stop_on_repeat")
-        decode = Spelling(self.processor.tokenizer).decode if guarded else None
+        spelling = Spelling(self.processor.tokenizer)
+        inputs = self.encode(images, prompt)
+        rules = Rules(self.generation, inputs["input_ids"][0].tolist(), max_new_tokens)
         generator = np.random.default_rng(seed)
         answer: list[int] = []
-        for scores in self.scores(self.encode(images, prompt), answer, max_new_tokens):
+        for scores in self.scores(inputs, answer, max_new_tokens, rules):
             answer.append(choose_token(scores, temperature, top_p, generator))
             at_limit = "max_new_tokens" if len(answer) == max_new_tokens else None
-            reason = stop_reason(answer, decode, self.end_tokens) or at_limit
+            reason = stop_reason(answer, spelling.decode if guarded else None, rules.listed("eos_token_id"))
+            reason = reason or ("end" if rules.says_stop(answer, spelling) else at_limit)
             yield answer[-1], reason
             if reason:
                 return

@@ -33,6 +33,7 @@ def open_session(path: Path, device: str, threads: int | None) -> Any:
     if kind != "cuda":
         raise ValueError(f"The ONNX runner has no device '{device}'. Use cpu or cuda.")
     if "CUDAExecutionProvider" in onnxruntime.get_available_providers():
+        onnxruntime.preload_dlls()  # CUDA and cuDNN as pip installs them are on no search path.
         providers = [("CUDAExecutionProvider", {"device_id": int(index or 0)}), "CPUExecutionProvider"]
         session = onnxruntime.InferenceSession(str(path), options, providers)
         session.disable_fallback()
@@ -40,7 +41,9 @@ def open_session(path: Path, device: str, threads: int | None) -> Any:
             return session
     both = {"onnxruntime", "onnxruntime-gpu"} <= {package.name for package in distributions()}
     remedy = (
-        "Uninstall onnxruntime and onnxruntime-gpu, then install only the second" if both else "Install onnxruntime-gpu"
+        "Uninstall onnxruntime and onnxruntime-gpu, then install only the second"
+        if both
+        else "Install 'onnxruntime-gpu[cuda,cudnn]'"
     )
     raise ValueError(f"CUDA was asked for, but onnxruntime would use the CPU. {remedy}, and check the CUDA driver.")
 

@@ -33,9 +33,15 @@ def plan_tiles(config: Any, rows: Sequence[Sequence[int]], inputs: Mapping[str, 
     return [*plans, Plan(tiles, list(range(len(tiles) * cells)))] if tiles else plans
 
 
+def processor_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
+    vision = config.get("vision_config") or {}
+    side = vision.get("image_size", 224) // vision.get("patch_size", 32) // config.get("scale_factor", 2)
+    return {"processor_class": "Idefics3Processor", "image_seq_len": side * side}
+
+
 LAYOUT = Layout(
     "Idefics3",
     plan_tiles,
-    lambda _: {"processor_class": "Idefics3Processor"},
+    processor_defaults,
     towers={"idefics3_vision": 12, "idefics3": 12},
 )

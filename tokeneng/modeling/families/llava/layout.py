@@ -18,10 +18,12 @@ def plan_whole_images(config: Any, rows: Sequence[Sequence[int]], inputs: Mappin
 
 def processor_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     vision = config.get("vision_config") or {}
+    has_cls = vision.get("model_type") != "siglip_vision_model"
+    usual_patch = 14 if not vision else 32 if has_cls else 16  # What transformers assumes.
     return {
         "processor_class": "LlavaProcessor",
-        "patch_size": vision.get("patch_size", 14),
-        "num_additional_image_tokens": int(vision.get("model_type") != "siglip_vision_model"),
+        "patch_size": vision.get("patch_size", usual_patch),
+        "num_additional_image_tokens": int(has_cls),
         "vision_feature_select_strategy": config.get("vision_feature_select_strategy", "default"),
     }
 

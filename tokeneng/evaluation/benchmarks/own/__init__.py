@@ -1,0 +1,1 @@
+"""Scoring captions against a user's own lists of objects, by what the captions claim."""
