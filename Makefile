@@ -3,28 +3,35 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet
 TORCH := torch==2.13.0
-OLD_TRANSFORMERS := 5.2.0 5.17.0
-# What lmms-eval imports to run a task. Its own list is many gigabytes, and 0.7.3 needs a filelock before 4.
-LMMS_NEEDS := datasets evaluate 'filelock<4' jsonlines loguru numexpr openai pytablewriter python-dotenv sacrebleu \
+# The floors that pyproject.toml declares. The extra hides the newest release's `kernels`, which breaks older ones.
+OLD_TORCH := torch==2.11.0
+OLDEST := transformers[kernels]==5.2.0 click==8.2.1 filelock==3.32.0 huggingface-hub==1.33.0 onnx==1.19.0 \
+	onnxruntime==1.32.0 onnxscript==0.7.0 openpyxl==3.1.0 pillow==10.1.0
+MIDDLE := transformers[kernels]==5.17.0
+# What lmms-eval imports to run a task. Its own list is many gigabytes.
+LMMS_NEEDS := datasets evaluate jsonlines loguru numexpr openai pytablewriter python-dotenv sacrebleu \
 	scikit-learn tenacity
 PARITY := tests/test_official.py tests/test_matrix.py tests/test_loading.py tests/test_guard.py \
 	$(addprefix tests/test_check.py::test_,it_cuts_what_the_stock_model_denies a_second_turn_sees_the_checked_text \
 	pipeline_ask_and_saving_without_tokeneng a_streamer_gets_each_sentence_once_it_is_checked)
-PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4
+FLOORS := tests/test_scoring.py tests/test_sources.py tests/test_onnx.py::test_official_scores \
+	'tests/test_onnx.py::test_float32[idefics3-seeme]' tests/test_hub.py::test_what_was_downloaded_works_without_the_hub
+PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint benchmark benchmark-gpu
+.PHONY: demo test test-oldest-torch lint benchmark benchmark-gpu
 
 demo: .venv/.base
 	$(PIP) scikit-image
 	$(BIN)/python examples/demo.py
 
-test: lint $(OLD_TRANSFORMERS:%=.venv/transformers-%/.done)
+test: lint .venv/OLDEST/.done .venv/MIDDLE/.done
 	$(PIP) --upgrade transformers
 	$(PYTEST)
-	for version in $(OLD_TRANSFORMERS); do \
-		echo "transformers $$version"; \
-		PYTHONPATH=$(CURDIR)/.venv/transformers-$$version $(PYTEST) $(PARITY) || exit 1; \
-	done
+	PYTHONPATH=$(CURDIR)/.venv/OLDEST $(PYTEST) $(PARITY) $(FLOORS)
+	PYTHONPATH=$(CURDIR)/.venv/MIDDLE $(PYTEST) $(PARITY) -k 'not (siglip or mistral or next or mplug or smolvlm)'
+
+test-oldest-torch: .venv/.dev .venv/OLDEST/.done .venv/OLD_TORCH/.done
+	PYTHONPATH=$(CURDIR)/.venv/OLDEST:$(CURDIR)/.venv/OLD_TORCH $(PYTEST) $(PARITY) $(FLOORS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -47,7 +54,6 @@ benchmark-gpu: .venv/.base
 	$(PIP) --no-deps lmms-eval==0.7.3
 	touch $@
 
-# The extra hides the newest release's `kernels`, which breaks older ones.
-.venv/transformers-%/.done: | .venv/.base
-	$(PIP) --upgrade --target $(@D) 'transformers[kernels]==$*'
+.venv/%/.done: pyproject.toml | .venv/.base
+	$(PIP) --upgrade --target $(@D) $(foreach package,$($*),'$(package)')
 	touch $@

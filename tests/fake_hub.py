@@ -7,18 +7,23 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
+
+from hf_xet import hash_files
 
 TOKEN, READ_TOKEN = "hf_write_0123456789", "hf_read_0123456789"
 REPO = r"(?P<repo>[^/]+/[^/]+)"
 
 
 class Reply(Exception):
-    def __init__(self, status, code=""):
-        self.status, self.headers = status, {"X-Error-Code": code} if code else {}
+    def __init__(self, status, code="", body=None, headers=()):
+        self.status, self.body = status, body or {"error": "refused"}
+        self.headers = dict(headers) | ({"X-Error-Code": code} if code else {})
 
 
 def sha256(content):
@@ -31,6 +36,12 @@ def is_large(name):
 
 def git_hash(content):
     return hashlib.sha1(b"blob %d\0%b" % (len(content), content)).hexdigest()
+
+
+def xet_hash(content):
+    with tempfile.NamedTemporaryFile() as file:
+        Path(file.name).write_bytes(content)
+        return hash_files([file.name])[0].hash
 
 
 @dataclass
@@ -53,12 +64,12 @@ class Repo:
         self.blobs |= {sha256(content): content for content in files.values()}
 
 
-def describe(name, content):
+def describe(name, content, xet_only):
     entry = {"type": "file", "path": name, "size": len(content), "oid": git_hash(content)}
     if is_large(name):
         # The client copies small files through itself, so these claim to be large.
         lfs = {"oid": sha256(content), "size": len(content), "pointerSize": 134}
-        entry |= {"lfs": lfs, "xetHash": sha256(content)[::-1]}
+        entry |= {"xetHash": xet_hash(content)} if xet_only else {"lfs": lfs, "xetHash": sha256(content)[::-1]}
     return entry
 
 
@@ -76,7 +87,7 @@ class Handler(BaseHTTPRequestHandler):
                 if faults and re.search(pattern, hub.log[-1]):
                     if (fault := faults.pop(0)) == "drop":
                         return
-                    raise Reply(fault)
+                    raise fault if isinstance(fault, Reply) else Reply(fault)
             for pattern, route in ROUTES.items():
                 if match := re.fullmatch(pattern, hub.log[-1]):
                     status, result = 200, route(self, **match.groupdict())
@@ -84,7 +95,7 @@ class Handler(BaseHTTPRequestHandler):
             else:
                 raise Reply(404)
         except Reply as reply:
-            status, result, self.extra = reply.status, {"error": "refused"}, self.extra | reply.headers
+            status, result, self.extra = reply.status, reply.body, self.extra | reply.headers
         content = result if isinstance(result, bytes) else json.dumps(result).encode()
         self.send_response(status)
         for name, value in (self.extra | {"Content-Length": len(content)}).items():
@@ -121,10 +132,10 @@ class Handler(BaseHTTPRequestHandler):
     def tree(self, repo, revision, folder):
         if folder:
             raise Reply(404, "EntryNotFound")
-        return [describe(*pair) for pair in self.at(repo, revision).items()]
+        return [describe(*pair, self.server.xet_only) for pair in self.at(repo, revision).items()]
 
     def paths_info(self, repo, revision):
-        found = [describe(*pair) for pair in self.at(repo, revision).items() if pair[0].encode() in self.body]
+        found = [entry for entry in self.tree(repo, revision, None) if entry["path"].encode() in self.body]
         return [entry | {"size": 10**9} for entry in found]
 
     def resolve(self, repo, revision, name):
@@ -207,6 +218,7 @@ class FakeHub(ThreadingHTTPServer):
     def __init__(self, home):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url, self.repos, self.log, self.copies = f"http://127.0.0.1:{self.server_port}", {}, [], True
+        self.xet_only = False  # Newer repositories list no SHA-256 for large files.
         self.faults = {}  # By a pattern of "METHOD /path": the statuses, or "drop", to answer with first.
         self.environment = {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_HUB_CACHE": str(home / "hub")}
         self.environment |= {"HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}

@@ -1,11 +1,13 @@
 """The docs against the code."""
 
 import re
+import shlex
 from pathlib import Path
 
 import test_matrix
 
 from tokeneng import catalog
+from tokeneng.cli import main
 
 ROOT = Path(__file__).parents[1]
 
@@ -24,3 +26,13 @@ def test_links_lead_somewhere():
     for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
         for target in re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text()):
             assert (page.parent / target).exists(), f"{page.name}: {target}"
+
+
+def test_the_commands_in_the_docs_parse():
+    pages = "\n".join(page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")])
+    commands = re.findall(
+        r"^(?:.* -m )?tokeneng ([a-z]+ .*)$", "\n".join(re.findall(r"```bash(.*?)```", pages, re.S)), re.M
+    )
+    assert len(commands) > 15
+    for name, *arguments in (shlex.split(command, comments=True) for command in commands):
+        main.commands[name].make_context(name, arguments)

@@ -11,13 +11,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from support import assert_refused, cli, python
-from tiny import photo
+from tiny import TINY_LLAVA, photo
 
 import tokeneng
 from tokeneng.evaluation.benchmarks import open_benchmark
 from tokeneng.evaluation.benchmarks.base import Item
 from tokeneng.evaluation.benchmarks.pope import YesNo
 from tokeneng.evaluation.generating import Answerer
+from tokeneng.evaluation.image_folder import ImageFolder
 from tokeneng.evaluation.statistics import Baseline
 from tokeneng.evaluation.trials import judge
 
@@ -78,7 +79,8 @@ def test_resumes_without_repeating_or_losing(make_case, study):
     assert len(path.read_text().splitlines()) == len(whole) // 2 + 3
 
 
-def test_two_processes_equal_one(make_case, study):
+@pytest.mark.parametrize("launcher", ["accelerate", "mpirun"])
+def test_two_processes_equal_one(make_case, study, launcher):
     folder = make_case("llava", "seeme").folder
     one = tokeneng.eval("custom", folder, truth="questions.csv", **study)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -86,10 +88,15 @@ def test_two_processes_equal_one(make_case, study):
     launch = "accelerate.commands.launch --multi_gpu --num_processes 2"
     launch += f" --main_process_ip 127.0.0.1 --main_process_port {port}"
     options = "--images images --truth questions.csv --max-new-tokens 4 --dtype float32 --device cpu -o two --json"
-    command = [sys.executable, "-m", *launch.split(), "-m", "tokeneng", "eval", "custom", folder, *options.split()]
-    result = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"GLOO_SOCKET_IFNAME": "lo"})
-    assert result.returncode == 0, result.stderr
-    assert items_of(json.loads(result.stdout[result.stdout.index("{") :])) == items_of(one)
+    command = ["-m", "tokeneng", "eval", "custom", folder, *options.split()]
+    starts = [(["-m", *launch.split(), *command], {})]
+    if launcher == "mpirun":
+        shared = {"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_LOCAL_SIZE": "2", "MASTER_PORT": str(port)}
+        starts = [(command, shared | {"OMPI_COMM_WORLD_RANK": rank}) for rank in "01"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    running = [subprocess.Popen([sys.executable, *c], stdout=subprocess.PIPE, env=environment | e) for c, e in starts]
+    printed = "".join(process.communicate()[0].decode() for process in running)
+    assert items_of(json.loads(printed[printed.index("{") :])) == items_of(one)
     assert len(stored("two")) == 48 and len(list(Path("two/answers").iterdir())) == 4
 
 
@@ -115,6 +122,67 @@ def test_mme_and_amber_and_the_card(make_case, study):
     assert card.count("| this checkpoint") == 2 and "unmeasured" not in card and tokeneng.verify(folder)["ok"]
     Path("images/P0.png").unlink()
     assert_refused(cli("eval", "mme", folder, "--images", "images", "--truth", "color.txt"), "lacks 1", "P0.png")
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("CATS\\001.JPG", "cats/001.jpg"),
+        ("/home/someone/photos/cats/001.jpg", "cats/001.jpg"),
+        ("1", "cats/001.jpg"),
+        ("color/7.jpg", "color/images/7.jpg"),
+        ("elsewhere/loose.jpg", "loose.jpg"),
+        ("dogs/001.jpg", None),
+        ("birds/001.jpg", None),
+        ("dogs/loose.jpg", None),
+        ("001.png", None),
+    ],
+)
+def test_no_image_stands_in_for_another(tmp_path, name, expected):
+    for file in ("cats/001.jpg", "dogs/002.jpg", "color/images/7.jpg", "loose.jpg"):
+        (tmp_path / file).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / file).touch()
+    assert ImageFolder(tmp_path).find(name) == (expected and tmp_path / expected)
+    with pytest.raises(ValueError, match="both lead to"):
+        ImageFolder(tmp_path).locate(["a/loose.jpg", "b/loose.jpg"], once=False)
+
+
+def test_a_run_outlives_bad_files_and_reveals_no_paths(make_case, study, tmp_path):
+    os.truncate("images/P1.png", 200)
+    Path("objects.json").write_text(json.dumps({str(tmp_path / f"images/P{n}.png"): ["cat"] for n in range(3)}))
+    twins = [shutil.copytree(make_case("llava", m).folder, tmp_path / m / "export") for m in ("paint", "pai")]
+    options = ["--images", tmp_path / "images", "--truth", "objects.json", "--max-new-tokens", 2]
+    result = cli("eval", "custom", *twins, twins[0], *options)
+    assert "Left out as unreadable: P1.png" in result.stdout and "paint: 2 of 2 after" in result.stderr
+    assert "\r" not in result.stderr
+    found = json.loads(next(Path("tokeneng-results").glob("custom*.json")).read_text())
+    assert [(run["name"], run["scores"]["answered"]) for run in found["runs"]] == [
+        (name, 2) for name in ("base", "paint/export", "pai/export")
+    ]
+    assert not [path for path in Path("tokeneng-results").rglob("*.*") if str(tmp_path) in path.read_text()]
+
+
+def test_answers_do_not_outlive_their_weights(study):
+    folder = tokeneng.export(TINY_LLAVA, "pai", "out")
+    tokeneng.eval("custom", folder, truth="objects.json", limit=1, **study)
+    shard = max(folder.glob("*.safetensors"))
+    before = shard.stat()
+    with shard.open("r+b") as file:
+        file.seek(-2, 2)
+        file.write(b"\0\0")
+    os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
+    tokeneng.eval("custom", folder, truth="objects.json", limit=1, **study)
+    assert len(stored()) == 4
+
+
+def test_cocos_folder_with_two_splits(make_case, study):
+    Path("annotations").mkdir()
+    for split, name, number in (("train", "other.png", 1), ("val", "P2.png", 2)):
+        content = {"images": [{"id": number, "file_name": name}], "categories": [{"id": 1, "name": "cat"}]}
+        content["annotations"] = [{"image_id": number, "category_id": 1}]
+        Path(f"annotations/instances_{split}2014.json").write_text(json.dumps(content))
+    results = tokeneng.eval("chair", make_case("llava", "pai").folder, truth="annotations", **study)
+    assert [(item["image"], item["truth"]) for item in items_of(results)] == [("P2.png", ["cat"])]
 
 
 def test_intervals_and_verdicts():
@@ -213,7 +281,7 @@ import json
 from lmms_eval.evaluator import simple_evaluate
 from lmms_eval.tasks import TaskManager
 manager = TaskManager(include_path="tasks", include_defaults=False, model_name="tokeneng")
-found = simple_evaluate("tokeneng", sys.argv[1], tasks=["ask"], task_manager=manager, batch_size=2)
+found = simple_evaluate("tokeneng", sys.argv[1], tasks=["ask"], task_manager=manager, batch_size="auto")
 print("\\n" + json.dumps({task: [row["filtered_resps"] for row in rows] for task, rows in found["samples"].items()}))
 """
 

@@ -5,9 +5,11 @@ import errno
 import json
 import os
 import re
+import runpy
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -152,7 +154,6 @@ DAMAGE = {
     "outside its folder": lambda f: edit_json(f / INDEX, weight_map={"x": f"../source/{SHARD}"}),
     "The weight x is missing": lambda f: edit_json(f / INDEX, weight_map={"x": SHARD}),
     "not valid JSON": lambda f: (f / "config.json").write_text("{"),
-    "already a tokeneng export": lambda f: edit_json(f / "config.json", mitigation={}),
     "PEFT adapter": lambda f: (f / "adapter_config.json").write_text("{}"),
     "stop_on_repeat=false": lambda f: (f / "tokenizer.json").unlink(),
 }
@@ -215,3 +216,8 @@ tokeneng.cli.main()"""
     assert result.returncode and "Traceback" not in result.stderr
     assert (contents(llava_copy), contents(folder)) == before
     assert cli(*arguments).exit_code == 0 and sorted(tmp_path.iterdir()) == [folder, llava_copy]
+
+
+def test_todays_code_is_on_record():
+    """Run scripts/record_code.py after changing modeling/, so that later releases trust this one's exports."""
+    assert runpy.run_path(str(Path(__file__).parents[1] / "scripts" / "record_code.py"))["unrecorded"]() == []

@@ -7,10 +7,27 @@ import pytest
 import torch
 from support import ONE, ROWS
 
+from tokeneng.evaluation.words import is_looping_caption
 from tokeneng.modeling.guard import find_repeat, is_looping
 from tokeneng.modeling.spelling import Spelling
 
 SAID = "a cat is on it."
+SCRIPTS = [
+    "桌子上有一只白色的猫。",
+    "机の上に白い猫がいます。",
+    "मेज़ पर एक बिल्ली बैठी है। ",
+    "На столе сидит белая кошка. ",
+    "میز پر ایک بلی بیٹھی ہے۔ ",
+    "¡Hay un gato en la mesa! ",
+]
+ANSWERS = [
+    "{n}. Is there a thing {n}?\n{said}\n",
+    "Q{n}: Is there a thing {n}? {said}\n",
+    "Is there a thing {n}? {said} ",
+    "Image {n}: There is a park. {said}\n\n",
+    "### Image {n}\n\n{said}\n\n",
+    "问题{n}：图中有狗吗？没有，图中没有这样的东西。\n",
+]
 
 
 @pytest.mark.parametrize(
@@ -20,6 +37,12 @@ SAID = "a cat is on it."
         (f"{SAID}\n\n{SAID}", f"{SAID}\n\n{SAID}"),
         ("Yes. No. Yes. No. Yes. No. Yes. No. Yes.", "Yes. No. Yes. No. Yes. No. Yes. No."),
         (f"```\n{SAID}\n```\n{SAID} {SAID} x", f"```\n{SAID}\n```\n{SAID} {SAID}"),
+        *((line * 6, (line * 2).strip()) for line in SCRIPTS),
+        (f"Is it a cat? {SAID} " * 5, f"Is it a cat? {SAID} " * 2 + "Is it a cat?"),
+        (f"{SAID}\n" * 5, (f"{SAID}\n" * 3).strip()),
+        (f"- a list\n\nIt is so: {SAID} {SAID} {SAID} x", f"- a list\n\nIt is so: {SAID} {SAID} {SAID}"),
+        ("There is a cat" + " and a white cat" * 6, "There is a cat" + " and a white cat" * 6),
+        ("มีแมวสีขาวอยู่บนโต๊ะไม้ " * 4, "มีแมวสีขาวอยู่บนโต๊ะไม้ " * 4),
         ("It is about 3. It is about 3. Yes", "It is about 3. It is about 3."),
     ],
 )
@@ -38,10 +61,16 @@ def test_repeats(text, kept):
         "It is about 3. It is about 3.",
         "It is about 3. It is about 3.5 metres.",
         f"Yes. {SAID} No. {SAID}",
+        *("".join(form.format(n=n, said=SAID) for n in range(1, 7)) for form in ANSWERS),
+        "".join(f"The {verse} goes by.\nAnd so the river runs.\nAnd so the day is done.\n\n" for verse in "abcd"),
+        "Tea is $3.99. Jam is $4.99. Ham is $5.99. Rye is $6.99.",
+        "Tea $3.99\nJam $3.99\nHam $3.99\nRye $3.99\n",
+        "Tea\nSold out.\nJam\nSold out.\nHam\nSold out.\nRye\nSold out.",
+        "| 0 | 0 | none |\n" * 30,
     ],
 )
 def test_left_alone(text):
-    assert find_repeat(text) is None
+    assert find_repeat(text) is None and not is_looping_caption(text)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -55,6 +84,18 @@ def test_any_tokenisation_stops_at_the_same_place(seed):
 
     stop = next(count for count in range(1, len(cuts)) if is_looping(range(count), decode))
     assert cuts[stop - 1] <= find_repeat(text) <= cuts[stop]
+
+
+@pytest.mark.parametrize("line", [*SCRIPTS, "มีแมวสีขาวอยู่บนโต๊ะไม้ ", "and a white cat on a mat "])
+def test_loops_end_in_byte_tokens(line):
+    tokens = list((line * 9).encode())
+
+    def decode(part):
+        return bytes(part).decode(errors="replace")
+
+    stop = next(count for count in range(1, len(tokens)) if is_looping(tokens[:count], decode))
+    assert 2 <= decode(tokens[:stop]).count(line.strip()) <= 4
+    assert is_looping_caption(line * 9) == (line in SCRIPTS)
 
 
 def test_published_captions(data):

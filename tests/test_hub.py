@@ -1,9 +1,10 @@
 """Exporting from, and pushing to, a Hub on loopback with the real client."""
 
 import json
+import time
 
 import pytest
-from fake_hub import READ_TOKEN, TOKEN, sha256
+from fake_hub import READ_TOKEN, TOKEN, Reply, sha256
 from support import assert_refused, python
 from tiny import TINY_LLAVA
 
@@ -53,7 +54,7 @@ def test_sources_that_cannot_be_had(hub, base, tmp_path):
     assert_refused(hub.cli(*EXPORT, "--revision", "nope", cwd=tmp_path), "no such revision")
     assert_refused(hub.cli("export", "--model", "org/none", "--method", "pai", cwd=tmp_path), "not found")
     hub.faults["GET /api"] = ["drop"] * 50
-    assert_refused(hub.cli(*EXPORT, cwd=tmp_path), "could not be reached")
+    assert_refused(hub.cli("export", "--model", "org/new", "--method", "pai", cwd=tmp_path), "could not be reached")
     assert {path.name for path in tmp_path.iterdir()} <= {"hub-client"}
 
 
@@ -69,7 +70,9 @@ def test_push_moves_no_weights_and_loads_by_name(hub, base, tmp_path, photo_file
     assert "paint" in python(result["snippet"] + "\nprint(model.config.mitigation)", blocked=["tokeneng"], **fresh)
     assert pushed(hub.cli(*EXPORT, "--push-to-hub", "me/paint", "--json"))["commit"] == result["commit"]
     assert_refused(hub.cli("run", "me/paint", "--image", photo_file), "--trust-remote-code")
-    assert pushed(hub.cli("verify", "me/paint", "--trust-remote-code", "--json"))["ok"]
+    assert pushed(hub.cli("verify", "me/paint", "--json"))["ok"]
+    hub.faults["."] = [503] * 99
+    assert hub.cli("run", "me/paint", "--trust-remote-code", "--max-new-tokens", 1).exit_code == 0
 
 
 def test_the_self_check_loads_its_files_from_the_pinned_commit(hub, base, tmp_path):
@@ -138,3 +141,31 @@ def test_failed_push_leaves_nothing_loadable_and_resumes(hub, folder):
     assert list(hub.repos["me/x"].files) == [".gitattributes"]
     hub.log.clear()
     assert hub.cli("push", folder, "me/x").exit_code == 0 and not hub.moved_weights()
+
+
+def test_what_was_downloaded_works_without_the_hub(hub, base, tmp_path):
+    assert hub.cli(*EXPORT, "-o", tmp_path / "online").exit_code == 0
+    hub.faults["."] = [503] * 99
+    for name, environment in {"down": {}, "offline": {"HF_HUB_OFFLINE": "1"}}.items():
+        assert hub.cli(*EXPORT, "-o", tmp_path / name, **environment).exit_code == 0
+        assert (tmp_path / name / MANIFEST).read_text().count("sha256") >= (len(SHARDS) + 5)
+        assert json.loads((tmp_path / name / MANIFEST).read_text())["source"]["commit"] == base.head
+    next((tmp_path / "hub-client").rglob("generation_config.json")).unlink()
+    assert_refused(hub.cli(*EXPORT, "-o", tmp_path / "partial", HF_HUB_OFFLINE="1"), "could not be reached")
+
+
+def test_the_hubs_refusals_are_told_apart(hub, base, folder):
+    hub.faults["/commit/"] = [Reply(403, body={"error": "Private repository storage limit reached"})]
+    assert_refused(hub.cli(*EXPORT, "--push-to-hub", "me/full"), "storage quota")
+    hub.faults = {"validate-yaml": [Reply(502, body=b"<html>Bad gateway</html>")]}
+    assert pushed(hub.cli(*EXPORT, "--push-to-hub", "me/x", "--json"))["copy"] == SHARDS and not hub.moved_weights()
+    hub.faults = {"/commit/": [Reply(429, headers={"RateLimit": '"api";r=0;t=2'})]}
+    start, result = time.monotonic(), hub.cli("push", folder, "me/y")
+    assert result.exit_code == 0 and "wait of 3 seconds" in result.output and time.monotonic() - start >= 3
+
+
+def test_files_with_only_a_xet_hash(hub, base, folder):
+    hub.xet_only = True
+    assert pushed(hub.cli("push", folder, "me/x", "--json"))["upload"]
+    assert pushed(hub.cli("push", folder, "me/x", "--json"))["upload"] == []
+    assert pushed(hub.cli(*EXPORT, "--push-to-hub", "me/y", "--dry-run", "--json"))["copy"] == SHARDS

@@ -1,6 +1,7 @@
 """Loading an export as its users do, and `run`, `verify` and `inspect`."""
 
 import json
+import pickle
 import shutil
 from pathlib import Path
 
@@ -11,9 +12,10 @@ import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from support import assert_close, assert_refused, cli, load, python, scores
-from tiny import FAMILIES, TINY_LLAVA, photo
+from tiny import FAMILIES, TINY_LLAVA, edit_json, photo
 
 import tokeneng
+from tokeneng.loading import pick_dtype
 from tokeneng.modeling.photos import open_photo
 
 WITHOUT_TOKENENG = """
@@ -125,7 +127,7 @@ def test_missing_weight_is_never_random(make_case, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_verify(make_case, family):
     result = json.loads(cli("verify", make_case(family, "seeme").folder, "--json").stdout)
-    assert list(result["checks"]) == ["files", "weights", "disabled", "method"]
+    assert list(result["checks"]) == ["files", "code", "weights", "disabled", "method"]
 
 
 def test_verify_finds_faults(tmp_path):
@@ -161,6 +163,10 @@ def test_run(make_case, photo_file):
     assert_refused(cli(*run, "--image", folder / "config.json"), "cannot be read")
     assert_refused(cli(*run, "--image", "nowhere.png"), "does not exist")
     assert_refused(cli(*run, "--prompt", "<image> what?"), "Remove it")
+    assert_refused(cli(*run, "--prompt", "caf\udce9?"), "not UTF-8")
+    assert_refused(cli(*run, "--prompt", "what? " * 900), "context is 2048")
+    Image.new("RGB", (2000, 1)).save(photo_file.with_name("strip.png"))
+    assert_refused(cli(*run, photo_file.with_name("strip.png")), "strip.png", "2000x1")
     assert_refused(cli(*run, "--dtype", "float31"), "float32")
     assert_refused(cli(*run, "--device", "cuda:99"), "no device")
 
@@ -168,6 +174,7 @@ def test_run(make_case, photo_file):
 def test_images_as_people_have_them(tmp_path):
     upright, grey, exif = photo(0), photo(0).convert("L"), Image.Exif()
     exif[0x0112] = 6
+    full = Image.linear_gradient("L")
     hidden = upright.convert("RGBA")
     hidden.putalpha(0)
     forms = {
@@ -176,6 +183,9 @@ def test_images_as_people_have_them(tmp_path):
         "cmyk.tif": (upright.convert("CMYK"), {}, upright),
         "grey.png": (grey, {}, grey),
         "deep.png": (Image.fromarray(np.array(grey).astype(np.uint16) * 257), {}, grey),
+        "twelve.tif": (Image.fromarray((np.array(full) / 255 * 4095).round().astype(np.uint16)), {}, full),
+        "float.tif": (Image.fromarray(np.array(full, np.float32) / 255), {}, full),
+        "signed.tif": (Image.fromarray(np.array(full, np.int32) * 8 - 1024), {}, full),
         "alpha.png": (hidden, {}, Image.new("RGB", upright.size, "white")),
     }
     for name, (image, options, expected) in forms.items():
@@ -196,3 +206,33 @@ def test_inspect(make_case, family, photo_file, tmp_path):
     assert result["marked"] == {"kept": int(0.3 * result["tokens"]), "fused": 5}
     assert (np.array(Image.open(tmp_path / "seeme.png"))[:-40] == (0, 210, 106)).all(-1).any()
     assert_refused(cli("inspect", seeme.folder, "--image", photo_file, "-o", photo_file), "already exists")
+
+
+@pytest.mark.parametrize("method", ["paint", "seeme+check"])
+def test_pickling(make_case, method):
+    case = make_case("llava", method)
+    assert_close(scores(case.generate(model=pickle.loads(pickle.dumps(case.model)))), scores(case.generate()), 0)
+
+
+@pytest.mark.parametrize("options", [{"is_causal": False}, {"pixel_values_videos": torch.ones(1)}])
+def test_inputs_that_would_be_ignored(make_case, options):
+    case = make_case("llava", "paint")
+    with pytest.raises(ValueError, match=next(iter(options))):
+        case.model(**case.encode(("what?", [photo(0)])), **options)
+
+
+def test_ask_with_frequencies_that_follow_the_length(source, tmp_path):
+    folder = shutil.copytree(source("llava"), tmp_path / "source")
+    rope = {"rope_type": "longrope", "factor": 4.0, "original_max_position_embeddings": 64}
+    rope |= {"short_factor": [1.0] * 8, "long_factor": [4.0] * 8}
+    edit_json(folder / "config.json", text_config=FAMILIES["llava"]["text_config"] | {"rope_scaling": rope})
+    model, processor = tokeneng.load(tokeneng.export(folder, "pai", tmp_path / "out"), dtype="float32")
+    prompts = ["A?", "Say what is here. " * 5]
+    alone = [model.ask(processor, photo(0), [prompt], max_new_tokens=8)[0] for prompt in prompts]
+    assert model.ask(processor, photo(0), prompts, max_new_tokens=8) == alone
+
+
+def test_float16_weights_stay_float16_on_cuda(make_case, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
+    assert pick_dtype(None, torch.device("cuda"), TINY_LLAVA) == torch.float16
+    assert pick_dtype(None, torch.device("cuda"), make_case("llava", "paint").folder) == torch.bfloat16

@@ -109,6 +109,37 @@ def test_runner_needs_neither_torch_nor_tokeneng(exported, photo_file):
         assert printed == expected.text + "\n"
 
 
+def test_the_sources_generation_config(exported, tmp_path, photo_file):
+    folder = shutil.copytree(exported(*PAIRS[0]).folder, tmp_path / "copy")
+
+    def answers(**generation):
+        (folder / "generation_config.json").write_text(
+            json.dumps({"eos_token_id": 2, "pad_token_id": 321} | generation)
+        )
+        options = {"max_new_tokens": 12, "stop_on_repeat": False}
+        found = tokeneng.run(folder, photo_file, dtype="float32", **options)
+        assert tokeneng.run(folder, photo_file, runtime="onnx", **options) == found, generation
+        return found.token_ids
+
+    plain = answers()
+    for generation in [
+        {"repetition_penalty": 1.8},
+        {"no_repeat_ngram_size": 1, "num_beams": 2, "num_return_sequences": 2},
+        {"bad_words_ids": [plain[2:4]], "sequence_bias": [[plain[:2], -0.01], [plain[6:7], 0.3]]},
+        {"suppress_tokens": plain[3:4], "begin_suppress_tokens": plain[:1]},
+        {"eos_token_id": [2, plain[1]], "min_new_tokens": 4, "forced_eos_token_id": 2},
+        {"eos_token_id": [token for token in range(384) if token != 5], "min_new_tokens": 2},
+    ]:
+        assert answers(**generation) != plain
+    folder = shutil.copytree(exported(*PAIRS[1]).folder, tmp_path / "without guidance")
+    said = exported(*PAIRS[1]).processor.tokenizer.convert_tokens_to_ids([f"<0x{byte:X}>" for byte in b"HALT!"])
+    chain = [[said[: count + 1], 1e3 * (count + 1)] for count in range(len(said))]
+    assert answers(sequence_bias=chain, stop_strings="ALT") == said[:4]
+    tiny.edit_json(folder / "generation_config.json", min_p=0.1)
+    assert_refused(cli("run", folder, "--runtime", "onnx"), "min_p")
+    assert_refused(cli("export", "--model", folder, "-o", tmp_path / "again"), "min_p")
+
+
 def test_sampling_follows_the_distribution():
     generator, logits = np.random.default_rng(0), 2 * np.log([0.1, 0.5, 0.15, 0.25])
     counts = Counter(choose_token(np.append(logits, -np.inf), 2.0, 0.8, generator) for _ in range(4000))

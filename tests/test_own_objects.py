@@ -109,6 +109,7 @@ def scores(folder, objects, caption, *others, **options):
         ("bicycle", "A bike.", False),
         ("bicycle", "A motorcycle.", True),
         ("none", "A dog.", True),
+        ("toy cow, planter", "Toys lie by a potted plant.", False),
     ],
 )
 def test_what_a_list_bears_out(tmp_path, objects, caption, invents):

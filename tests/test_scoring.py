@@ -2,6 +2,7 @@
 
 import json
 
+import openpyxl
 import pytest
 from support import assert_refused, cli
 
@@ -10,6 +11,7 @@ from tokeneng.evaluation.benchmarks import open_benchmark
 from tokeneng.evaluation.benchmarks.mentions import Lexicon
 from tokeneng.evaluation.benchmarks.mme import Mme
 from tokeneng.evaluation.benchmarks.pope import Pope
+from tokeneng.evaluation.benchmarks.replies import plain_reading
 
 
 def expected(data, name):
@@ -143,6 +145,10 @@ def test_questions_as_people_save_them(tmp_path, text):
         "Image;Object\na.jpg;cat\na.jpg;dog\na.jpg;fire_pit\nb.jpg;\n",
         '{"image": "a.jpg", "objects": ["cat", "dog", "fire pit"]}\n{"image": "b.jpg", "objects": []}',
         '{"a.jpg": ["cat", "dog", "fire pit"], "b.jpg": []}',
+        '{"a.jpg": {"cat": 1, "dog": 2, "fire pit": true, "car": 0}, "b.jpg": null}',
+        '{"a.jpg": [{"label": "cat", "box": [1, 2]}, {"label": "dog"}, {"label": "fire pit"}], "b.jpg": []}',
+        'image,Object 1,Object 2,Object 3,note\n="a.jpg",cat,dog,fire\xa0pit,x\nb.jpg,N/A,-,,y\n',
+        "image,object,count\na.jpg,cat,1\na.jpg,dog,2\na.jpg,fire pit,1\nb.jpg,dog,0\n",
     ],
 )
 def test_objects_as_people_save_them(tmp_path, synonyms, text):
@@ -159,6 +165,9 @@ def test_objects_as_people_save_them(tmp_path, synonyms, text):
         (b"image,question,answer\na.jpg,A cat?,maybe", "line 2 has the label 'maybe'"),
         (b"image,question,answer\na.jpg,A cat, or not?,yes", "line 2 has more cells"),
         (b"image,question,answer\n", "no rows"),
+        (b"image,objects\na.jpg,#NAME?", "line 2 has '#NAME"),
+        (b"image,objects\na.jpg,17", "'17' in place of an object"),
+        (b'{"a.jpg": ["cat"], "a.jpg": ["dog"]}', "'a.jpg' two values"),
         ("image,question,answer\na.jpg,A cat?,yes".encode("utf-16"), "Save it as UTF-8"),
         (b'{"image": "a.jpg", "question": "A?", "label": "no"}\n{"image": ', "line 2 is not valid JSON"),
     ],
@@ -185,3 +194,101 @@ def test_answers_are_never_paired_by_a_guess(tmp_path):
     ]:
         with pytest.raises(ValueError, match=words):
             score(row)
+
+
+QUESTIONS = [("a.jpg", "dog", "yes"), ("a.jpg", "car", "no"), ("b.jpg", "dog", "yes"), ("b.jpg", "bowl", "no")]
+REPLIES = ["Yes", "Yes, there is.", "No", "Yes"]  # One is right.
+HARNESSES = {
+    "VLMEvalKit": lambda n, i, q, label, r: {"index": n, "question": q, "answer": label, "prediction": r},
+    "LLaVA": lambda n, i, q, label, r: {"question_id": n, "prompt": q, "text": r, "model_id": "x"},
+    "POPE": lambda n, i, q, label, r: {"question": q, "answer": r},
+    "PAI": lambda n, i, q, label, r: {"label": int(label == "yes"), "ans": r, "question": q, "file_path": f"/x/{i}"},
+    "the truth, filled in": lambda n, i, q, label, r: {"image": i, "text": q, "label": label, "answer": r},
+    "LLaMA-Factory": lambda n, i, q, label, r: {"prompt": q, "predict": r, "label": label},
+    "lmms-eval": lambda n, i, q, label, r: {
+        "doc": {"question_id": 1, "question": q, "answer": label, "image_source": i[:-4]},
+        "target": label,
+        "resps": [[r]],
+        "filtered_resps": [r],
+    },
+}
+
+
+@pytest.fixture
+def score_rows(tmp_path):
+    rows = [(n, image, f"Is there a {thing}?", label) for n, (image, thing, label) in enumerate(QUESTIONS, 1)]
+    (tmp_path / "truth").write_text(
+        "question_id,image,text,label\n" + "".join("{},{},{},{}\n".format(*r) for r in rows)
+    )
+
+    def score(form, order=1, name="answers", benchmark="pope"):
+        written = [form(*row, reply) for row, reply in zip(rows, REPLIES, strict=True)][::order]
+        if name.endswith("xlsx"):
+            book = openpyxl.Workbook()
+            for cells in (written[0], *(row.values() for row in written)):
+                book.active.append(list(cells))
+            book.save(tmp_path / name)
+        else:
+            (tmp_path / name).write_text("\n".join(map(json.dumps, written)))
+        return tokeneng.score(benchmark, tmp_path / name, tmp_path / "truth")["accuracy"]
+
+    return score
+
+
+@pytest.mark.parametrize("harness", HARNESSES)
+def test_results_as_harnesses_write_them(score_rows, harness):
+    assert score_rows(HARNESSES[harness]) == score_rows(HARNESSES[harness], benchmark="custom") == 25
+    if harness == "VLMEvalKit":
+        assert score_rows(HARNESSES[harness], name="answers.xlsx") == 25
+    if harness in ("LLaVA", "PAI", "lmms-eval"):
+        assert score_rows(HARNESSES[harness], order=-1) == 25
+
+
+@pytest.mark.parametrize(
+    ("form", "words"),
+    [
+        (lambda n, i, q, label, r: {"id": n, "answer": label, "text": r}, "`answer` and `text`"),
+        (lambda n, i, q, label, r: {"id": n, "answer": label, "my_model": r}, "`answer` and `my_model`"),
+        (lambda n, i, q, label, r: {"id": n, "pred": label, "response": r}, "`pred` and `response`"),
+        (lambda n, i, q, label, r: {"id": n, "said": r}, "no column of answers among id, said"),
+        (lambda n, i, q, label, r: {"id": n, "answer": r, "image": "a.jpg"}, "matching split"),
+        (lambda n, i, q, label, r: {"id": n, "answer": r, "label": "no"}, "matching split"),
+        (lambda n, i, q, label, r: {"id": n, "pred": [r, r]}, "not text"),
+    ],
+)
+def test_no_column_is_guessed_at(score_rows, form, words):
+    with pytest.raises(ValueError, match=words):
+        score_rows(form)
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        *((reply, "yes") for reply in ["Yes.", "**Yes**, it's not big", "Answer: yes", "There is a dog, not a cat"]),
+        *((reply, "yes") for reply in ["There is no cat, but there is a dog.", "A dog that is not on a leash."]),
+        *((reply, "no") for reply in ["No", "There is no dog.", "I don’t see a dog.", "There is not.", "No dog."]),
+        *((reply, "no") for reply in ["The dog is not visible.", "There is a cat, but no dog."]),
+        *((reply, None) for reply in ["I don't know", "Not sure.", "No idea", "I cannot tell if there is a dog."]),
+        *((reply, None) for reply in ["Yes and no", "There is no cat.", "Sorry, I can't help.", "Is there a dog?"]),
+        *((reply, None) for reply in ["", "Nothing", "yes/no"]),
+    ],
+)
+def test_replies_are_read_by_their_sense(reply, expected):
+    assert plain_reading(reply, "Is there a dog in the image? Answer in one word.") == expected
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        'image_id\tcaption\n7\t"Stop" by a cat\n8\t"A dog\n',
+        '{"7": "A cat.", "8": "A dog."}',
+        '{"sentences": [{"image_id": 7, "caption": "A cat."}, {"image_id": 8, "caption": "A dog"}], "metrics": [1]}',
+        "image,caption,prediction\n/x/val2014/COCO_val2014_000000000007.jpg,A car,A cat\n"
+        "val2017/000000000008.jpg,A car,A dog",
+    ],
+)
+def test_captions_as_people_save_them(tmp_path, synonyms, text):
+    (tmp_path / "truth").write_text('{"7": ["cat"], "8": ["cat"]}')
+    (tmp_path / "answers").write_text(text)
+    found = tokeneng.score("chair", tmp_path / "answers", tmp_path / "truth", synonyms=synonyms)
+    assert (found["answered"], found["chair_s"]) == (2, 50)

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Container
 
-from ..modeling.guard import FULL_STOPS, find_repeat, stutters
+from ..modeling.guard import FULL_STOPS, find_repeat
 
 SENTENCE_END = re.compile(rf"(?<!\d)[{FULL_STOPS}]+(?=\s)|[。！？](?=.)|(?<=\S)\n")
 TOKEN = re.compile(r"\w+(?:[-/]\w+)*|'\w+|\S")
@@ -27,8 +27,8 @@ def sentence_ends(text: str) -> list[int]:
 
 
 def is_looping_caption(text: str) -> bool:
-    """Whether a caption that the loop guard would end has some sentence three times, or one phrase over and over."""
+    """Whether the loop guard would end a caption, and it has some sentence three times."""
     if find_repeat(text) is None:
         return False
     sentences = Counter(" ".join(part.lower().split()) for part in re.split(f"[{FULL_STOPS}\n]+", text))
-    return any(count >= 3 for sentence, count in sentences.items() if sentence) or stutters(text.rstrip())
+    return any(count >= 3 for sentence, count in sentences.items() if sentence)

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from ..files import read_json, write_json
-from .shards import MODEL_FILES
+from .shards import MODEL_FILES, plain_key
 from .source import ADAPTER, Source, find_source
 
+PREFIX = "base_model.model."
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 
 
@@ -39,14 +40,29 @@ def find_base(adapter: Source) -> Source:
         ) from None
 
 
+def current_name(key: str, modules: dict[str, str]) -> str:
+    """An adapter keeps the module names of the transformers release that trained it."""
+    parts = key.removeprefix(PREFIX).split(".")
+    for count in range(len(parts) - 1, 0, -1):
+        if module := modules.get(plain_key(".".join([*parts[:count], ""]))):
+            return PREFIX + ".".join([module, *parts[count:]])
+    return key
+
+
 def apply_adapter(model: Any, adapter: Source) -> Any:
     """The merged model. PEFT itself only warns when an adapter's weights find no place."""
     import torch
     from peft import PeftConfig, PeftModel, load_peft_weights, set_peft_model_state_dict
 
     folder = adapter.download([ADAPTER, next(name for name in WEIGHT_FILES if name in adapter.files)])
-    config = PeftConfig.from_pretrained(str(folder))
-    weights = load_peft_weights(str(folder), device="cpu", key_mapping=model._checkpoint_conversion_mapping)
+    config: Any = PeftConfig.from_pretrained(str(folder))
+    saved = load_peft_weights(str(folder), device="cpu")
+    modules = {plain_key(f"{name}."): name for name, _ in model.named_modules()}
+    weights = {current_name(key, modules): value for key, value in saved.items()}
+    if weights.keys() != saved.keys() and (
+        targets := [key.partition(".lora_")[0] for key in weights if ".lora_" in key]
+    ):
+        config.target_modules = {name.removeprefix(PREFIX) for name in targets}
     tables = {key: value for key, value in weights.items() if "embed_tokens" in key or "lm_head" in key}
     if sizes := [len(value) for key, value in tables.items() if "lora_" not in key and key.endswith(".weight")]:
         model.resize_token_embeddings(sizes[0], mean_resizing=False)  # Training may have added tokens.

@@ -41,7 +41,9 @@ def is_passing(error: Exception) -> bool:
     """Whether the same request may succeed soon."""
     if reply := http_error(error):
         return reply.response.status_code == 429 or reply.response.status_code >= 500
-    return isinstance(error.__cause__ or error, httpx.TransportError) or isinstance(error, json.JSONDecodeError)
+    return isinstance(error, json.JSONDecodeError | httpx.TransportError) or isinstance(
+        error.__cause__, httpx.TransportError
+    )
 
 
 def is_over_quota(error: Exception) -> bool:
@@ -129,15 +131,15 @@ def find_files(repo: str, revision: str | None) -> tuple[str, dict[str, RepoFile
 
     def attempt() -> tuple[str, dict[str, RepoFile] | Path]:
         try:
-            commit = HfApi().resolve_revision(repo, revision=revision).resolved
+            commit = str(HfApi().model_info(repo, revision=revision, timeout=30).sha)
             files = list_files(repo, commit)
         except FAILURES as error:
             is_away = is_passing(error) or not http_error(error)
             if is_away and (cached := cached_files(repo, revision)):
                 return cached
             raise
-        with contextlib.suppress(OSError):  # It caches the listing and downloads nothing.
-            hub.snapshot_download(repo, revision=commit, allow_patterns=[], tqdm_class=LateProgress)
+        with contextlib.suppress(OSError):  # It caches the revision and the listing, and downloads nothing.
+            hub.snapshot_download(repo, revision=revision, allow_patterns=[], tqdm_class=LateProgress)
         return commit, files
 
     return with_retries(attempt, repo, writing=False)

@@ -116,7 +116,8 @@ class Recipe:
 
             self.check_names(convert_weights(self.source, self.shards, self.architecture.conversion, folder))
             return {}
-        self.check_names(self.shards.weight_map)
+        if not self.source.folder:  # Before any download.
+            self.check_names(self.shards.weight_map)
         if index := self.shards.index_file:
             write_json(folder / index, portable(read_json(self.source.path(index))))
         entries: Entries = {name: {"size": self.source.files[name]} for name in self.shards.names}

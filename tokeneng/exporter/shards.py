@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,6 +24,12 @@ class Shards(NamedTuple):
     names: list[str]
     index_file: str | None
     weight_map: dict[str, str]
+
+
+def plain_key(key: str) -> str:
+    """One name for a weight, whether it is spelt as on disk or as in memory."""
+    key = re.sub(r"(?<![^.])model\.", "", key).replace("vision_tower.vision_model.", "vision_tower.")
+    return re.sub(r"^(language|text)_model\.", "", key)
 
 
 def read_header(path: Path) -> Header:

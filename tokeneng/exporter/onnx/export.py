@@ -29,9 +29,6 @@ def meta_model(folder: Path, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
         members = {"method_class": method_class, "settings_class": method_class.settings_class}
         model = type("Export", (parent,), members | {"__module__": parent.__module__})(config)
-    for module in model.modules():  # The one buffer that a tower has, and that no file holds.
-        if torch.is_tensor(getattr(module, "position_ids", None)):
-            module.position_ids = torch.arange(module.position_ids.shape[1])[None]
     return model.to(dtype).eval().requires_grad_(False)
 
 

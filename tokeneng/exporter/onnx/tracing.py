@@ -9,7 +9,6 @@ from typing import Any
 import onnx
 import torch
 from onnx import helper
-from onnxscript import opset23 as op
 from onnxscript.function_libs.torch_lib.ops.core import aten_sort
 
 from .graph import DOMAIN, OPSET, OPSETS
@@ -27,11 +26,6 @@ class Traced(torch.nn.Module):
 def stable_sort(values: Any, stable: bool = False, dim: int = -1, descending: bool = False) -> Any:
     """ONNX's TopK always breaks ties by index."""
     return aten_sort(values, dim, descending)
-
-
-def bucketize(values: Any, boundaries: Any, out_int32: bool = False, right: bool = False) -> Any:
-    compare = op.GreaterOrEqual if right else op.Greater
-    return op.ReduceSum(op.Cast(compare(op.Unsqueeze(values, [-1]), boundaries), to=7), [-1], keepdims=0)
 
 
 @contextlib.contextmanager
@@ -65,10 +59,7 @@ def trace(
             output_names=list(outputs),
             dynamic_shapes=(shapes,),
             opset_version=OPSET,
-            custom_translation_table={
-                torch.ops.aten.sort.stable: stable_sort,
-                torch.ops.aten.bucketize.Tensor: bucketize,
-            },
+            custom_translation_table={torch.ops.aten.sort.stable: stable_sort},
             optimize=owner is None,
             dynamo=True,
             verbose=False,

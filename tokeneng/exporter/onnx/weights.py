@@ -1,25 +1,18 @@
 """Weights for graphs: pointers into the export's safetensors files, or int8 copies in a file of their own."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 import torch
 from onnx import TensorProto
 
-from ..shards import read_header
+from ..shards import plain_key, read_header
 from .graph import Graph
 
 KINDS = {"F32": (TensorProto.FLOAT, torch.float32), "F16": (TensorProto.FLOAT16, torch.float16)}
 KINDS["BF16"] = (TensorProto.BFLOAT16, torch.bfloat16)
 INT8_FILE = "decoder.int8.data"
 BLOCK = 64
-
-
-def plain_key(key: str) -> str:
-    """One name for a weight, whether it is spelt as on disk or as in memory."""
-    key = re.sub(r"(?<![^.])model\.", "", key).replace("vision_tower.vision_model.", "vision_tower.")
-    return re.sub(r"^(language|text)_model\.", "", key)
 
 
 def pointer(name: str, kind: int, shape: list[int], file: str, start: int, length: int) -> TensorProto:

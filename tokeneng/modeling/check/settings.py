@@ -17,7 +17,7 @@ class CheckSettings(Settings):
     page_threshold: float = setting(
         2.0, float, "above these log-odds an image is a page, and left alone", low=-math.inf
     )
-    stop_on_repeat: bool = setting(True, bool, "end an answer at its first repeated sentence")
+    stop_on_repeat: bool = setting(True, bool, "end an answer that has begun to repeat itself")
 
 
 def followed_by_check(settings_class: type[Settings]) -> type[Settings]:

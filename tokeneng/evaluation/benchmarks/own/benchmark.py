@@ -12,7 +12,7 @@ from ..base import Answered, Item
 from ..chair import Captions, caption_counts
 from ..mentions import Mention
 from ..objects import Wanted, read_objects
-from .claims import ADJECTIVES, MATERIALS, find_claims, nouns
+from .claims import ADJECTIVES, MATERIALS, TOYS, find_claims, nouns
 from .taxonomy import COMMON, VAGUE, Taxonomy
 
 MINOR_SHARE = 1 / 3  # A part or a garment is judged if this share of the rows lists it.
@@ -39,14 +39,14 @@ class OwnObjects(Captions):
         Rows that keep to a fixed set of classes track those. Free lists track all everyday things, but are
         careless of parts, clothing and scenery.
         """
-        lineage = self.taxonomy.lineage
-        rows = Counter(thing for item in self.items for thing in item.truth)
-        rare = [thing for thing, count in rows.items() if count == 1 and COMMON not in lineage(thing)]
+        taxonomy = self.taxonomy
+        rows = Counter(thing for item in self.items for thing in {taxonomy.things[name] for name in item.truth})
+        rare = [thing for thing, count in rows.items() if count == 1 and COMMON not in taxonomy.lineage(thing)]
         if len(rare) <= RARE_SHARE * len(rows):
             return set(rows)
-        everyday = {self.taxonomy.things[name] for name in self.taxonomy.everyday}
+        everyday = {taxonomy.things[name] for name in taxonomy.everyday}
         often = {thing for thing, count in rows.items() if count >= MINOR_SHARE * len(self.items)}
-        return often | {thing for thing in everyday | rows.keys() if not self.taxonomy.is_minor(thing)}
+        return often | {thing for thing in everyday if not (taxonomy.is_minor(thing) or taxonomy.is_vague(thing))}
 
     def learn(self, entry: str) -> Iterator[str]:
         """The things in one entry of a list, less counts and adjectives. Names that are new join the taxonomy."""
@@ -61,14 +61,14 @@ class OwnObjects(Captions):
         while len(words) > 1 and not taxonomy.find(words) and self.is_adjective(words[0], words[-1]):
             words.pop(0)
         if self.is_list(words):
-            yield from (taxonomy.things[str(taxonomy.find([word]))] for word in words)
+            yield from (self.add_name([word]) for word in words)
         elif words:
-            yield taxonomy.things[self.add_name(words)]
+            yield self.add_name(words)
 
     def is_adjective(self, word: str, head: str) -> bool:
         is_noun = self.taxonomy.find([word]) or word in nouns()
         is_known = self.taxonomy.find([head]) or word in ADJECTIVES or word.rstrip("s") in ("a", "an", "the", "two")
-        return bool(is_known) and (not is_noun or word in ADJECTIVES | MATERIALS)
+        return bool(is_known) and word not in TOYS and (not is_noun or word in ADJECTIVES | MATERIALS)
 
     def is_list(self, words: list[str]) -> bool:
         """Commas are missing from "cat dog" and "cup fork knife", but a "dog bowl" is a bowl."""
@@ -83,12 +83,14 @@ class OwnObjects(Captions):
         head = taxonomy.find(words[-1:]) or singular(words[-1], nouns())
         name = taxonomy.find(words) or " ".join([*words[:-1], head])
         if name not in taxonomy.things:
-            taxonomy.add([name])
+            taxonomy.add([name], [VAGUE] if name in nouns() else [])  # The dictionary knows it, but as no thing.
         is_figurative = bool(taxonomy.lineage(head) & {"animal", "person"}) and name in taxonomy.everyday  # A hot dog.
         if len(words) > 1 and not is_figurative:
             taxonomy.parents[taxonomy.things[name]].add(head)
+        if TOYS & set(words[:-1]):
+            taxonomy.parents[taxonomy.things[name]].add("teddy bear" if "animal" in taxonomy.lineage(head) else "toy")
         taxonomy.everyday.add(name)
-        return name
+        return taxonomy.things[name] if taxonomy.things[name] in taxonomy.listed else name
 
     def verdicts(self, item: Item, text: str) -> Iterator[tuple[Mention, set[str] | None]]:
         """Each claim with the listed things that bear it out, or None where the list cannot tell."""
@@ -98,15 +100,21 @@ class OwnObjects(Captions):
             name = compounds.get(claim.name, claim.name)  # After "a teddy bear", "the bear" is that one.
             if " " in name and re.search(rf"\b[Tt]he (\w+ )?{re.escape(name.split()[-1])}", text[claim.stop :]):
                 compounds[name.split()[-1]] = name
-            support = {
-                thing for thing in item.truth if taxonomy.may_be(name, thing) or taxonomy.may_be(claim.name, thing)
-            }
+            names = {name, claim.name, self.plain_name(name)}
+            support = {thing for thing in item.truth if any(taxonomy.may_be(one, thing) for one in names)}
             yield claim._replace(name=name), support if support or self.can_judge(name) else None
+
+    def plain_name(self, name: str) -> str:
+        """A compound that only WordNet knows says no more than its last noun: a "flightless bird" is a bird."""
+        head = self.taxonomy.find(name.split()[-1:])
+        is_literal = head and name not in self.taxonomy.everyday and self.taxonomy.may_be(name, head)
+        return head if head and is_literal else name
 
     def can_judge(self, name: str) -> bool:
         thing = self.taxonomy.things[name]
-        is_common = COMMON in self.taxonomy.lineage(thing) and VAGUE not in self.taxonomy.parents[thing]
-        return is_common or thing in self.judged
+        is_common = COMMON in self.taxonomy.lineage(thing) and not self.taxonomy.is_vague(thing)
+        is_role = thing == "person" and name not in self.taxonomy.everyday  # A "file manager" is nobody.
+        return (is_common or thing in self.judged) and not is_role
 
     def invented(self, item: Item, answer: str) -> list[tuple[int, int]]:
         return [(claim.start, claim.stop) for claim, support in self.verdicts(item, answer) if support == set()]

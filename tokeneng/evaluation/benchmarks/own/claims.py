@@ -16,12 +16,17 @@ from .taxonomy import Taxonomy
 
 WORD = re.compile(r"[^\W_]+(?:-[^\W_]+)*|['’](?:s|t)\b|[^\w\s*]|\n")
 QUOTED = re.compile(r'(?<!\d)"[^"\n]*"|“[^”\n]*”')
-NO_CLAIM = re.compile(
-    r"\b(made (out )?(of|from|with) \w+(( or | and |, )\w+)*|(at|fac(es|ing)|from|into|of|to(wards?)?) the camera"
-    r"|(bird|eye)['’]?s?[- ]eye|on board|in turn|signs? of|shades? of"
-    r"|(natural|artificial|ambient|sun|day|soft|warm|diffused?|bright|of|reflects?|the) light|batter['’]s box)\b|[^.!?\n]*\?",
+PICTURED = re.compile(
+    r"\b(logo|design|pattern|print|icon|outline|graphic|(small|printed) (image|picture))s? (of|featuring|depicting)"
+    r"\b[^.;:\n]*"
+)
+IDIOM = re.compile(
+    r"\b(made (out )?(of|from|with) \w+(( or | and |, )\w+)*|(at|fac(es|ing)|from|into|of|on|to(wards?)?) the camera"
+    r"|(natural|artificial|ambient|sun|day|soft|warm|diffused?|bright|of|reflects?|the) light"
+    r"|(bird|eye)['’]?s?[- ]eye|batter['’]s box|on board|signs? of|shades? of)\b",
     re.IGNORECASE,
 )
+QUESTION = re.compile(r"(?<![^.!?\n])[^.!?\n]*\?")
 LONGEST_NAME = 4
 GRAMMAR = FUNCTION_WORDS | word_set("""
     no not any nor neither without only without lack absence instead rather except cannot never 't ’t either
@@ -29,7 +34,7 @@ GRAMMAR = FUNCTION_WORDS | word_set("""
 BEFORE_VERB = word_set("to can could may might must will would should they it he she we you who that which also not")
 ADJECTIVES = word_set("""
     orange salmon olive peach lime lavender violet rose mint cherry chocolate coffee wine plum amber coral lemon rust
-    adult baby individual human plush remote light
+    adult baby individual human plush remote light key
 """)
 MATERIALS = word_set("glass stone cloth rock wire paper cardboard")  # Things only with a count: "a glass".
 VERBS = word_set("""
@@ -72,7 +77,7 @@ def is_content(word: str) -> bool:
 class Caption:
     def __init__(self, text: str, taxonomy: Taxonomy) -> None:
         self.taxonomy = taxonomy
-        for pattern in (QUOTED, NO_CLAIM):
+        for pattern in (QUOTED, PICTURED, IDIOM, QUESTION):
             text = pattern.sub(lambda match: "#".ljust(len(match[0])), text)
         self.tokens = list(WORD.finditer(text))
         self.words = [token[0].lower() for token in self.tokens]

@@ -67,6 +67,9 @@ class Taxonomy:
     def is_minor(self, name: str) -> bool:
         return self.lineage(name) & {MINOR, MAJOR} == {MINOR}
 
+    def is_vague(self, thing: str) -> bool:
+        return VAGUE in self.parents[thing]
+
     def may_be(self, first: str, second: str) -> bool:
         """Whether one is the other or a kind of it. A list that says "dog" cannot refute "animal" or "poodle"."""
         return self.things[first] in self.lineage(second) or self.things[second] in self.lineage(first)

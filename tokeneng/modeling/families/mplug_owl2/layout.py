@@ -15,7 +15,7 @@ LAYOUT = Layout(
     "MplugOwl2",
     plan_queries,
     lambda _: {"processor_class": "MplugOwl2Processor"},
-    towers={"mplug_owl_vision_model": 24},
+    towers={"mplug_owl_vision_model": 24, "clip_vision_model": 24},  # `save_pretrained` writes the second.
     refused={
         "paint": "its visual tokens are learned queries, which map to no patches. Use pai, which boosts them all.",
         "onnx": "the decoder's graph has no second set of weights for visual tokens. Use --format torch.",
