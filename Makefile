@@ -5,7 +5,7 @@ PIP := $(BIN)/pip install --quiet
 TORCH := torch==2.13.0
 # The floors that pyproject.toml declares. The extra hides the newest release's `kernels`, which breaks older ones.
 OLD_TORCH := torch==2.11.0
-OLDEST := transformers[kernels]==5.2.0 click==8.2.1 filelock==3.32.0 huggingface-hub==1.33.0 onnx==1.19.0 \
+OLDEST := transformers[kernels]==5.2.0 click==8.4.2 filelock==3.32.0 huggingface-hub==1.33.0 onnx==1.19.0 \
 	onnxruntime==1.32.0 onnxscript==0.7.0 openpyxl==3.1.0 pillow==10.1.0
 MIDDLE := transformers[kernels]==5.17.0
 # What lmms-eval imports to run a task. Its own list is many gigabytes.
