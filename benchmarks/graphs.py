@@ -5,7 +5,7 @@ from itertools import product
 
 import torch
 
-from tokeneng.answering import open_runner
+from tokeneng.inference.answering import open_runner
 
 from . import models
 from .exporting import measure

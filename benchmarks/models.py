@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForImageTextToText
 
 import tokeneng
-from tokeneng import catalog
+from tokeneng.cards import catalog
 
 CLIP = {"model_type": "clip_vision_model", "hidden_size": 1024, "intermediate_size": 4096, "image_size": 336}
 CLIP |= {"num_attention_heads": 16, "num_hidden_layers": 24, "patch_size": 14}

@@ -8,10 +8,10 @@ from pathlib import Path
 import click
 
 import tokeneng
-from tokeneng import catalog
+from tokeneng.cards import catalog
+from tokeneng.cards.summary import bracket, markdown
 from tokeneng.evaluation import summary
-from tokeneng.evaluation.summary import bracket, markdown
-from tokeneng.files import write_json
+from tokeneng.plumbing.files import write_json
 
 from . import models
 from .generation import batch_inputs, load_stock

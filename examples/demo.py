@@ -5,7 +5,7 @@ from PIL import Image
 from skimage import data
 
 import tokeneng
-from tokeneng.reviews import explain
+from tokeneng.inference.reviews import explain
 
 transformers.logging.set_verbosity_error()
 folder = tokeneng.export("smolvlm-256m", "check", "demo/smolvlm-256m-check", force=True)

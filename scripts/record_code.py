@@ -1,8 +1,8 @@
 """python scripts/record_code.py: add the hashes of the code that exports get today to those that `verify` trusts."""
 
-from tokeneng import catalog
+from tokeneng.cards import catalog
 from tokeneng.exporter.bundle import shipped_code
-from tokeneng.trust import RELEASED, record_line
+from tokeneng.inference.trust import RELEASED, record_line
 
 
 def unrecorded():

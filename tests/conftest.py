@@ -14,7 +14,7 @@ from fake_hub import FakeHub
 from support import Case
 
 import tokeneng
-from tokeneng import catalog
+from tokeneng.cards import catalog
 
 PAIRS = [
     (family, method)

@@ -16,10 +16,10 @@ from tiny import FAMILIES, METHODS, photo
 from transformers import TextStreamer
 
 import tokeneng
-from tokeneng import catalog
+from tokeneng.cards import catalog
 from tokeneng.evaluation.benchmarks.chair import PROMPT
 from tokeneng.modeling.chat import chat_text, encode_chat
-from tokeneng.modeling.spelling import Spelling
+from tokeneng.modeling.features.spelling import Spelling
 
 NAMES = ["dog", "cat", "bus", "apple"]
 QUESTIONS = ["Is there a dog", "Is there a cat", "Is there a bus", "Is there an apple"]

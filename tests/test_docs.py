@@ -6,7 +6,7 @@ from pathlib import Path
 
 import test_matrix
 
-from tokeneng import catalog
+from tokeneng.cards import catalog
 from tokeneng.cli import main
 
 ROOT = Path(__file__).parents[1]

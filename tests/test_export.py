@@ -18,7 +18,7 @@ from support import assert_refused, cli, python
 from tiny import TINY_LLAVA, edit_json
 
 import tokeneng
-from tokeneng import catalog
+from tokeneng.cards import catalog
 from tokeneng.cards.presets import choose_settings
 from tokeneng.exporter.architecture import recognise
 from tokeneng.exporter.bundle import modeling_source
@@ -192,7 +192,7 @@ def test_full_disk(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr("os.copy_file_range", full)
-    monkeypatch.setattr("tokeneng.exporter.transfer.shutil", type("Full", (), {"copyfile": full}))
+    monkeypatch.setattr("tokeneng.plumbing.transfer.shutil", type("Full", (), {"copyfile": full}))
     assert_refused(export(TINY_LLAVA, tmp_path / "out"), "disk is full")
     assert not list(tmp_path.iterdir())
 

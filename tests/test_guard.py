@@ -8,8 +8,8 @@ import torch
 from support import ONE, ROWS
 
 from tokeneng.evaluation.words import is_looping_caption
-from tokeneng.modeling.guard import find_repeat, is_looping
-from tokeneng.modeling.spelling import Spelling
+from tokeneng.modeling.features.guard import find_repeat, is_looping
+from tokeneng.modeling.features.spelling import Spelling
 
 SAID = "a cat is on it."
 SCRIPTS = [

@@ -15,7 +15,7 @@ from support import assert_close, assert_refused, cli, load, python, scores
 from tiny import FAMILIES, TINY_LLAVA, edit_json, photo
 
 import tokeneng
-from tokeneng.loading import pick_dtype
+from tokeneng.inference.loading import pick_dtype
 from tokeneng.modeling.photos import open_photo
 
 WITHOUT_TOKENENG = """

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from support import ROWS, Case, assert_close, assert_refused, cli, follow, python, scores
 
 import tokeneng
-from tokeneng.answering import open_runner
+from tokeneng.inference.answering import open_runner
 from tokeneng.modeling.runner.runner import CACHE_ROOM, choose_token
 
 PAIRS = [("llava", "paint"), ("llava", "seeme"), ("llava-siglip-qwen2", "pai"), ("idefics3", "paint")]

@@ -12,9 +12,9 @@ import pytest
 from tiny import TINY_LLAVA
 
 import tokeneng
-from tokeneng.exporter.manifest import Manifest
-from tokeneng.files import read_json
-from tokeneng.scratch import scratch_folder
+from tokeneng.checkpoint.manifest import Manifest
+from tokeneng.plumbing.files import read_json
+from tokeneng.plumbing.scratch import scratch_folder
 
 SHARD = "model-00001-of-00003.safetensors"
 
@@ -121,7 +121,7 @@ tokeneng.export(sys.argv[1], "paint", sys.argv[2], force=True)"""
 def test_scratch_folders_do_not_pile_up(tmp_path, how):
     code = f"""
 import os, sys, pathlib
-from tokeneng.scratch import scratch_folder
+from tokeneng.plumbing.scratch import scratch_folder
 with scratch_folder(pathlib.Path(sys.argv[1])) as folder:
     (folder / "weights").touch()
     os.kill(os.getpid(), {int(how)})"""

@@ -7,9 +7,9 @@ from PIL import Image
 from support import assert_close, follow
 
 import tokeneng
-from tokeneng import catalog
-from tokeneng.answering import open_runner
+from tokeneng.cards import catalog
 from tokeneng.cards.presets import choose_settings
+from tokeneng.inference.answering import open_runner
 from tokeneng.modeling.chat import chat_text, encode_chat
 from tokeneng.modeling.photos import open_photo
 from tokeneng.modeling.settings import Depth

@@ -14,8 +14,8 @@ from tiny import TINY_LLAVA, edit_json
 from transformers import AutoProcessor
 
 import tokeneng
-from tokeneng.files import read_json
 from tokeneng.modeling.chat import encode_chat
+from tokeneng.plumbing.files import read_json
 
 SHARD, INDEX = "model-00003-of-00003.safetensors", "model.safetensors.index.json"
 FAKE = "hf_" + "Ab1" * 12

@@ -4,16 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .answering import run
-    from .catalog import describe as list
+    from .cards.catalog import describe as list
     from .evaluation.benchmarks import score
     from .evaluation.evaluate import evaluate as eval
     from .evaluation.tuning import tune
     from .exporter.export import export
     from .exporter.push import push
-    from .inspection import inspect
-    from .loading import load
-    from .verification import verify
+    from .inference.answering import run
+    from .inference.inspection import inspect
+    from .inference.loading import load
+    from .inference.verification import verify
 
 __version__ = "0.1.0"
 __all__ = ["eval", "export", "inspect", "list", "load", "push", "run", "score", "tune", "verify"]
@@ -22,14 +22,14 @@ __all__ = ["eval", "export", "inspect", "list", "load", "push", "run", "score", 
 HOMES = {
     "eval": "evaluation.evaluate.evaluate",
     "export": "exporter.export.export",
-    "inspect": "inspection.inspect",
-    "list": "catalog.describe",
-    "load": "loading.load",
+    "inspect": "inference.inspection.inspect",
+    "list": "cards.catalog.describe",
+    "load": "inference.loading.load",
     "push": "exporter.push.push",
-    "run": "answering.run",
+    "run": "inference.answering.run",
     "score": "evaluation.benchmarks.score",
     "tune": "evaluation.tuning.tune",
-    "verify": "verification.verify",
+    "verify": "inference.verification.verify",
 }
 
 

@@ -186,7 +186,7 @@ def run(
         f"Base:\n{answer.base.text}\n\nMitigated:\n{answer.text}" if answer.base else answer.text,
     )
     if answer.checked and not as_json:
-        from .reviews import explain
+        from .inference.reviews import explain
 
         click.echo(f"\n{explain(answer)}", err=True)
     if answer.stopped_by == "loop_guard":
@@ -252,7 +252,7 @@ def inspect(as_json: bool, **arguments: Any) -> None:
 @json_option
 def score(as_json: bool, **arguments: Any) -> None:
     """Score existing answers, by a benchmark's official rules or against your own truth."""
-    from .evaluation.summary import score_lines
+    from .cards.summary import score_lines
 
     result = tokeneng.score(**arguments)
     show(as_json, result, score_lines(result))
@@ -269,7 +269,7 @@ def score(as_json: bool, **arguments: Any) -> None:
 @json_option
 def eval_(as_json: bool, **arguments: Any) -> None:
     """Measure exports beside their base model. A rerun resumes."""
-    from .evaluation.summary import conditions, markdown, remarks, table
+    from .cards.summary import conditions, markdown, remarks, table
 
     if "report" in (results := tokeneng.eval(**arguments)):  # Of several processes, the first one prints.
         lines = [markdown(table(results)), "", conditions(results), *remarks(results), f"Report: {results['report']}"]
@@ -290,7 +290,7 @@ def eval_(as_json: bool, **arguments: Any) -> None:
 @json_option
 def tune(as_json: bool, **arguments: Any) -> None:
     """Choose a method's settings on your own images, and write a preset. check needs no --truth."""
-    from .evaluation.summary import markdown, trial_table
+    from .cards.summary import markdown, trial_table
 
     result = tokeneng.tune(**arguments)
     lines = [result["conclusion"]]

@@ -6,10 +6,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .. import catalog
-from ..files import read_json
 from ..modeling.check.settings import CheckSettings
 from ..modeling.settings import Depth, Settings, unknown
+from ..plumbing.files import read_json
+from . import catalog
 
 PRESETS = ("default", "paper")
 PRESET_FORMAT = 1

@@ -7,10 +7,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .. import catalog
-from ..evaluation.summary import conditions, markdown, table
-from ..files import read_json, replace_text
 from ..modeling.settings import Settings
+from ..plumbing.files import read_json, replace_text
+from . import catalog
+from .summary import conditions, markdown, table
 
 UNMEASURED = (
     "This method is unmeasured with these settings on this model's real weights, so it may help or harm. "

@@ -9,8 +9,8 @@ from typing import Any
 
 from .. import __version__
 from ..cards.results import write_into_card
-from ..files import replace_text, write_json
-from ..locating import locate
+from ..inference.locating import locate
+from ..plumbing.files import replace_text, write_json
 from .benchmarks import Paths, as_paths, open_benchmark
 from .benchmarks.base import Item
 from .image_folder import ImageFolder

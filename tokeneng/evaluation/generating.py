@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
-from ..catalog import CHECK
-from ..files import read_json
-from ..loading import load, pick_device, pick_dtype
+from ..cards.catalog import CHECK
+from ..inference.loading import load, pick_device, pick_dtype
 from ..modeling.chat import encode_chat
 from ..modeling.check.things import WORD_LIST
-from ..modeling.guard import find_repeat
+from ..modeling.features.guard import find_repeat
 from ..modeling.photos import open_photo
 from ..modeling.questions import answer_rows, pad_rows, question_rows, rows_interfere
-from ..progress import Progress
+from ..plumbing.files import read_json
+from ..plumbing.progress import Progress
 from .benchmarks.base import Answered, Item
 from .processes import Processes
 from .store import AnswerStore, WeightHashes, base_identity, digest, file_digest

@@ -10,7 +10,7 @@ from pathlib import Path
 from PIL import Image
 
 from ..modeling.photos import open_photo
-from ..progress import LateProgress
+from ..plumbing.progress import LateProgress
 from .benchmarks.base import Item
 from .image_names import ImageNames, folded
 

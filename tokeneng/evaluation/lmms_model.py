@@ -8,9 +8,9 @@ from typing import Any
 from accelerate import Accelerator
 from lmms_eval.api.model import lmms
 
-from ..loading import load
+from ..inference.loading import load
 from ..modeling.photos import open_photo
-from ..progress import Progress
+from ..plumbing.progress import Progress
 
 AUTO_BATCH = 8
 GENERATION_OPTIONS = ("max_new_tokens", "num_beams", "repetition_penalty")

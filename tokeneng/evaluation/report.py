@@ -9,9 +9,9 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from ..cards.summary import conditions, remarks, table, title
 from ..modeling.photos import open_photo
 from .benchmarks.base import SHORT_ANSWER, Answered, Benchmark
-from .summary import conditions, remarks, table, title
 
 EXAMPLES = 24
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fbf")

@@ -6,11 +6,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..exporter.architecture import base_config
+from ..checkpoint.config import base_config
 from ..exporter.processing import PROCESSOR_FILE
 from ..exporter.source import ADAPTER
-from ..exporter.transfer import copy_and_hash
-from ..files import read_json, write_json
+from ..plumbing.files import read_json, write_json
+from ..plumbing.transfer import copy_and_hash
 
 
 def digest(*parts: Any) -> str:

@@ -10,9 +10,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from .. import catalog
+from ..cards import catalog
 from ..cards.presets import resolve_shares
-from ..exporter.architecture import base_config, recognise
+from ..checkpoint.config import base_config
+from ..exporter.architecture import recognise
 from .benchmarks.base import SHORT_ANSWER, Benchmark, Item
 from .evaluate import sample_images
 from .generating import Answerer

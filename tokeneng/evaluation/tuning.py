@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from .. import catalog
+from ..cards import catalog
 from ..cards.presets import PRESET_FORMAT
 from ..exporter.export import export
-from ..files import write_json
-from ..scratch import scratch_folder
+from ..plumbing.files import write_json
+from ..plumbing.scratch import scratch_folder
 from .benchmarks import Paths, as_paths, open_benchmark
 from .benchmarks.base import Benchmark, Item
 from .benchmarks.chair import PROMPT, Chair

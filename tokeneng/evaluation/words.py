@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Container
 
-from ..modeling.guard import FULL_STOPS, find_repeat
+from ..modeling.features.guard import FULL_STOPS, find_repeat
 
 SENTENCE_END = re.compile(rf"(?<!\d)[{FULL_STOPS}]+(?=\s)|[。！？](?=.)|(?<=\S)\n")
 TOKEN = re.compile(r"\w+(?:[-/]\w+)*|'\w+|\S")

@@ -6,8 +6,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from ..files import read_json, write_json
-from .shards import MODEL_FILES, plain_key
+from ..checkpoint.weights import plain_key
+from ..plumbing.files import read_json, write_json
+from .shards import MODEL_FILES
 from .source import ADAPTER, Source, find_source
 
 PREFIX = "base_model.model."

@@ -4,13 +4,13 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from .. import catalog
-from ..files import read_json
+from ..cards import catalog
+from ..checkpoint.config import model_type, without_mitigation
+from ..checkpoint.privacy import portable
 from ..modeling.layout import Layout
 from ..modeling.settings import Depth, Settings
-from .bundle import class_prefix, model_type
+from .bundle import class_prefix
 from .conversions import Conversion, find_conversion
-from .privacy import portable
 
 # What transformers assumes for the layers, width and MLP width that a sparse config leaves out.
 DECODER_SIZES = {"llama": (32, 4096, 11008), "mistral": (32, 4096, 14336), "qwen2": (32, 4096, 22016)}
@@ -43,17 +43,6 @@ class Architecture:
             "mitigation": {"method": settings.method, **asdict(settings)},
         }
         return ours | {key: value for key, value in portable(self.config).items() if key not in ours}
-
-
-def without_mitigation(config: dict[str, Any]) -> dict[str, Any]:
-    """An export's config as its base model has it. Exports of version 0.1.0 may hold a `vocabulary`."""
-    prefix = model_type((config["mitigation"] or {}).get("method", ""), "")
-    base = {k: v for k, v in config.items() if k not in ("architectures", "auto_map", "mitigation", "vocabulary")}
-    return base | {"model_type": str(config.get("model_type")).removeprefix(prefix)}
-
-
-def base_config(folder: Path) -> dict[str, Any]:
-    return without_mitigation(read_json(folder / "config.json"))
 
 
 def recognise(config: dict[str, Any], name: str, folder: Path | None = None) -> Architecture:

@@ -9,7 +9,8 @@ from functools import cache
 from importlib.util import resolve_name
 from pathlib import Path
 
-from .. import catalog
+from ..cards import catalog
+from ..checkpoint.config import model_type
 
 MODELING = "tokeneng.modeling"
 BANNER = "# ==== "
@@ -137,16 +138,12 @@ def class_prefix(method: str, family: str) -> str:
     return method_class_name(method) + catalog.layout(family).title
 
 
-def model_type(method: str, family: str) -> str:
-    return f"{catalog.identifier(method)}_{family}"
-
-
 def generation_class(method: str) -> tuple[str, str]:
     """The least that a method needs of `generate`, and its module."""
     if catalog.checks(method):
         return "CheckedGeneration", "check.generation"
     if hasattr(catalog.settings_class(method), "stop_on_repeat"):
-        return "GuardedGeneration", "guarded"
+        return "GuardedGeneration", "features.guarded"
     return "Generation", "generation"
 
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from huggingface_hub import HfApi, RepoFile, errors, get_token, hf_hub_download
 from huggingface_hub.utils import validate_repo_id
 
+from ..checkpoint.manifest import MANIFEST, Manifest
 from .hub import LOG_IN, list_files
-from .manifest import MANIFEST, Manifest
 from .processing import LOADABLE
 
 

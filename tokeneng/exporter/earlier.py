@@ -7,11 +7,11 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from .. import catalog
+from ..cards import catalog
 from ..cards.presets import choose_settings
-from ..files import read_json
+from ..checkpoint.manifest import MANIFEST, Manifest
+from ..plumbing.files import read_json
 from .architecture import Architecture, recognise
-from .manifest import MANIFEST, Manifest
 from .source import Source, folder_source
 
 

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .. import catalog
+from ..cards import catalog
 from ..cards.presets import choose_settings
-from ..files import read_json
 from ..modeling.settings import unknown
-from ..scratch import scratch_folder
+from ..plumbing.files import read_json
+from ..plumbing.scratch import scratch_folder
 from .adapters import find_base
 from .architecture import recognise
 from .earlier import Earlier, read_earlier, read_replaced, report_choices

@@ -14,7 +14,7 @@ import huggingface_hub as hub
 from huggingface_hub import HfApi, RepoFile, errors
 from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
-from ..progress import LateProgress
+from ..plumbing.progress import LateProgress
 
 Result = TypeVar("Result")
 LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..files import fill_in, read_json, write_json
+from ..checkpoint.privacy import SETTINGS_FILE, portable
 from ..modeling.chat import NO_TEMPLATE, check_longest_edge
 from ..modeling.settings import Settings
+from ..plumbing.files import fill_in, read_json, write_json
 from .architecture import Architecture
-from .privacy import SETTINGS_FILE, portable
 from .source import Source
 
 PROCESSOR_FILE = re.compile(

@@ -8,11 +8,11 @@ from typing import Any
 
 from huggingface_hub import CommitOperationAdd, CommitOperationCopy, CommitOperationDelete, HfApi, RepoFile, errors
 
+from ..checkpoint.manifest import CARD, MANIFEST, Manifest
+from ..checkpoint.privacy import find_leak
+from ..plumbing.transfer import copy_and_hash
 from .destination import Destination, open_destination
 from .hub import is_over_quota, is_passing, list_files, with_retries
-from .manifest import CARD, MANIFEST, Manifest
-from .privacy import find_leak
-from .transfer import copy_and_hash
 
 SNIPPET = """from transformers import AutoModelForImageTextToText, AutoProcessor
 

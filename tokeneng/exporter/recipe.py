@@ -6,22 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ..cards.card import render_card
-from ..files import read_json, replace_text, write_json
+from ..checkpoint.manifest import CARD, Manifest
+from ..checkpoint.privacy import find_leak, portable
 from ..modeling import check
 from ..modeling.check.things import WORD_LIST
 from ..modeling.decoding import read_generation_config
 from ..modeling.settings import Settings
+from ..plumbing.files import read_json, replace_text, write_json
+from ..plumbing.transfer import copy_and_hash, link_file, share_file
 from .adapters import merge_adapter
 from .architecture import Architecture
 from .bundle import modeling_source
-from .manifest import CARD, Manifest
-from .privacy import find_leak, portable
+from .card import render_card
 from .processing import check_text_files, complete_processor, copy_small_files, store_longest_edge
 from .refusals import check_generation, check_weight_names
 from .shards import Shards, check_shards
 from .source import Source
-from .transfer import copy_and_hash, link_file, share_file
 
 Placing = Literal["copy", "link", "share", "leave"]  # "share" links where it can; "leave" leaves them with the source.
 Entries = dict[str, dict[str, Any]]

@@ -7,18 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from .. import catalog
+from ..cards import catalog
 from ..modeling.settings import unknown
 
 ADAPTER = "adapter_config.json"
 LICENCE_FILE = re.compile(r"(licen[cs]e|notice|use_policy|copying)[\w.-]*", re.IGNORECASE)
-
-
-def stays_inside(name: object) -> bool:
-    """Whether a file name from an index or a manifest is a plain relative path."""
-    if not isinstance(name, str) or re.search(r"[\\:\0]", name):
-        return False
-    return all(part not in ("", ".", "..") for part in name.split("/"))
 
 
 @dataclass

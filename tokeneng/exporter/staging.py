@@ -10,10 +10,10 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from ..scratch import claimed
-from .manifest import MANIFEST, Manifest
+from ..checkpoint.manifest import MANIFEST, Manifest
+from ..plumbing.scratch import claimed
+from ..plumbing.transfer import hash_file, share_file
 from .processing import LOADABLE
-from .transfer import hash_file, share_file
 
 WORK = ".tokeneng-partial"
 BARE = {WORK, ".git", ".gitattributes", ".DS_Store", "lost+found"}  # What a new clone or volume holds.

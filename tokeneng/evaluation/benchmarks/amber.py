@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...files import read_json
+from ...plumbing.files import read_json
 from ..tables import read_records, read_text
 from ..words import ARTICLES, TOKEN, singular
 from .answers import pair_by_id, read_replies

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...modeling.guard import find_repeat
+from ...modeling.features.guard import find_repeat
 from ..image_names import ImageNames, image_key
 from ..words import is_looping_caption
 from .answers import pair_by_id, read_replies

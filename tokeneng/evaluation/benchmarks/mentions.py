@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from ...files import replace_text
+from ...plumbing.files import replace_text
 from ..tables import read_text
 from ..words import ARTICLES, TOKEN, singular
 

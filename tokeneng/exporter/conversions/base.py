@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ...files import fill_in, read_json, replace_text, write_json
+from ...plumbing.files import fill_in, read_json, replace_text, write_json
 from ..source import Source
 
 TEXT_KEYS = (

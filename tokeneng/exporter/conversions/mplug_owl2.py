@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ...files import write_json
+from ...plumbing.files import write_json
 from .base import CLIP_COLOURS, Conversion
 
 SIZES = {"hidden_size": 1024, "num_attention_heads": 16, "layer_norm_eps": 1e-6}

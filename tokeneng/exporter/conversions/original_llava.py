@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from ...files import read_json, write_json
+from ...plumbing.files import read_json, write_json
 from ..source import find_source, looks_like_hub_id
 from .base import CLIP_COLOURS, Conversion
 

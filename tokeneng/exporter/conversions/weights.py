@@ -9,9 +9,10 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from ...files import write_json
-from ...progress import LateProgress
-from ..shards import Shards, find_shards, read_header
+from ...checkpoint.weights import read_header
+from ...plumbing.files import write_json
+from ...plumbing.progress import LateProgress
+from ..shards import Shards, find_shards
 from ..source import Source
 from .base import Conversion
 

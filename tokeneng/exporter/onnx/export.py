@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ... import catalog
-from ...files import read_json, replace_text, write_json
-from ...progress import Progress
-from ..architecture import base_config
+from ...cards import catalog
+from ...checkpoint.config import base_config
+from ...plumbing.files import read_json, replace_text, write_json
+from ...plumbing.progress import Progress
 from ..bundle import MODELING, method_class_name, runner_source
 from . import seeme
 from .decoder import Decoder

@@ -5,7 +5,7 @@ from typing import Any
 import onnx
 import torch
 
-from ...modeling.guidance import Guided, implausible
+from ...modeling.features.guidance import Guided, implausible
 from ...modeling.method import Method
 from ...modeling.tokens import Picture
 from .tracing import custom_op

@@ -6,8 +6,8 @@ import onnx
 import torch
 
 from ...modeling.attention import visible
+from ...modeling.features.pruning import attention_paid, find_question, kept_tokens
 from ...modeling.methods.seeme.maths import refined_order
-from ...modeling.pruning import attention_paid, find_question, kept_tokens
 from .decoder import Decoder
 from .graph import FLOAT, INT64, Graph
 from .tracing import custom_op

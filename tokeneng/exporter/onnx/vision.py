@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from onnxscript import ir
 
-from ..shards import plain_key
+from ...checkpoint.weights import plain_key
 from .graph import FLOAT, INT64, Graph
 from .ops import prepare_op
 from .tracing import plain_nodes, trace

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from onnx import TensorProto
 
-from ..shards import plain_key, read_header
+from ...checkpoint.weights import plain_key, read_header
 from .graph import Graph
 
 KINDS = {"F32": (TensorProto.FLOAT, torch.float32), "F16": (TensorProto.FLOAT16, torch.float16)}

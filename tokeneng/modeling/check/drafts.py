@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..features.spelling import Spelling
 from ..generation import Turn
-from ..spelling import Spelling
 from .review import Review, Reviewer, Trace, find_opening
 from .sentences import finished_part
 

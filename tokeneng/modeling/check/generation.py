@@ -9,8 +9,8 @@ import torch
 from transformers import ProcessorMixin
 from transformers.utils import cached_file
 
+from ..features.guarded import GuardedGeneration
 from ..generation import Turn
-from ..guarded import GuardedGeneration
 from .drafts import CheckedStream, Drafts, Watcher
 from .judging import Judge
 from .review import Reviewer

@@ -3,7 +3,7 @@
 import os
 import re
 
-from ..spelling import Spelling
+from ..features.spelling import Spelling
 
 SLOT = "\ue000"  # Stands for the user's text.
 ANSWER_FORMAT = " Answer yes or no."

@@ -10,10 +10,10 @@ import numpy as np
 
 from ..chat import check_context, check_decoding, encode_chat, set_longest_edge
 from ..decoding import read_generation_config
-from ..guard import stop_reason
+from ..features.guard import stop_reason
+from ..features.spelling import Spelling
 from ..layout import deal_images
 from ..photos import open_photo
-from ..spelling import Spelling
 from .rules import Rules, check_rules
 from .sessions import BoundDecoder, check_files, open_session
 

@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from ...guidance import Guided
+from ...features.guidance import Guided
 from ...settings import Depth
 from .settings import DolaSettings
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...decoder import ALL
-from ...pruning import Pruning, Row, find_question, prune
+from ...features.pruning import Pruning, Row, find_question, prune
 from ...tokens import Tokens
 from .settings import FastVSettings
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...attention import Attention, attention_scores, grouped_product, masked_softmax
-from ...guidance import Guided
+from ...features.guidance import Guided
 from ...settings import Depth
 from ...tokens import Picture, Tokens
 from .settings import PaiSettings

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from ...decoder import ALL
-from ...pruning import Pruning, Row, best_per_image, find_question, image_numbers, prune
+from ...features.pruning import Pruning, Row, best_per_image, find_question, image_numbers, prune
 from ...tokens import Picture, Tokens
 from .settings import SeeMeSettings
 

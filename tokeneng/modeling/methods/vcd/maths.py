@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ...guidance import Guided
+from ...features.guidance import Guided
 from ...settings import Depth
 from ...tokens import Picture, Tokens
 from .settings import VcdSettings

@@ -8,12 +8,12 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from .modeling import families, methods
-from .modeling.check.settings import followed_by_check
-from .modeling.layout import Layout
-from .modeling.settings import Settings, unknown
+from ..modeling import families, methods
+from ..modeling.check.settings import followed_by_check
+from ..modeling.layout import Layout
+from ..modeling.settings import Settings, unknown
 
-CARDS = Path(__file__).parent / "cards"
+CARDS = Path(__file__).parent
 CHECK = "check"
 METHODS = [CHECK, *(module.name for module in pkgutil.iter_modules(methods.__path__))]
 FAMILIES = [module.name for module in pkgutil.iter_modules(families.__path__)]
@@ -37,11 +37,6 @@ def first_method(method: str) -> str | None:
 
 def checks(method: str) -> bool:
     return settings_class(method).checks
-
-
-def identifier(method: str) -> str:
-    """A method's name within those of files and model types."""
-    return method.replace("+", "_")
 
 
 @cache

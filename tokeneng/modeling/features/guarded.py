@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers import AutoTokenizer
 
-from .generation import Generation, Turn
+from ..generation import Generation, Turn
 from .guard import is_looping
 from .spelling import Spelling
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
-from .method import Method
+from ..method import Method
 
 
 def implausible(logits: Tensor, cutoff: float) -> Tensor:

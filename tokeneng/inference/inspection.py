@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
+from ..cards.catalog import checks
+from ..modeling.chat import encode_chat
+from ..modeling.photos import open_photo
 from .answering import Decoding, torch_answers
-from .catalog import checks
 from .loading import load
-from .modeling.chat import encode_chat
-from .modeling.photos import open_photo
 from .reviews import draw_review
 
 COLOURS = {"local": "#ff7a00", "summary": "#00b7ff", "boosted": "#ff7a00", "kept": "#00d26a", "fused": "#ff3dcb"}

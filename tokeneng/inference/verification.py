@@ -6,14 +6,14 @@ from typing import Any
 
 from PIL import Image
 
-from . import catalog
+from ..cards import catalog
+from ..checkpoint.config import base_config
+from ..checkpoint.manifest import Manifest
+from ..exporter.processing import LOADABLE
+from ..modeling.chat import encode_chat
+from ..modeling.features.spelling import Spelling
 from .answering import open_runner
-from .exporter.architecture import base_config
-from .exporter.manifest import Manifest
-from .exporter.processing import LOADABLE
 from .locating import locate
-from .modeling.chat import encode_chat
-from .modeling.spelling import Spelling
 from .trust import foreign_code
 
 STEPS = 4

@@ -8,15 +8,15 @@ from typing import Any
 
 from PIL import Image
 
-from .catalog import checks
-from .files import read_json
+from ..cards.catalog import checks
+from ..modeling.chat import check_context, check_decoding, encode_chat, set_longest_edge
+from ..modeling.check.review import Thing
+from ..modeling.features.guard import stop_reason
+from ..modeling.features.spelling import Spelling
+from ..modeling.photos import open_photo
+from ..modeling.settings import unknown
+from ..plumbing.files import read_json
 from .locating import locate
-from .modeling.chat import check_context, check_decoding, encode_chat, set_longest_edge
-from .modeling.check.review import Thing
-from .modeling.guard import stop_reason
-from .modeling.photos import open_photo
-from .modeling.settings import unknown
-from .modeling.spelling import Spelling
 
 RUNTIMES = ("torch", "onnx")
 Photo = str | Path | Image.Image

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import __version__
-from ..files import read_json, write_json
-from .shards import read_header
-from .source import stays_inside
-from .transfer import copy_and_hash
+from ..plumbing.files import read_json, write_json
+from ..plumbing.transfer import copy_and_hash
+from .weights import read_header, stays_inside
 
 MANIFEST = "tokeneng_manifest.json"
 CARD = "README.md"

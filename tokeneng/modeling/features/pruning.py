@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from .attention import Attention, attention_scores, by_modality, masked_softmax, rotate, visible
-from .decoder import DecoderLoop
-from .method import Method
-from .settings import Depth
-from .tokens import Picture, Tokens
+from ..attention import Attention, attention_scores, by_modality, masked_softmax, rotate, visible
+from ..decoder import DecoderLoop
+from ..method import Method
+from ..settings import Depth
+from ..tokens import Picture, Tokens
 
 
 @dataclass

@@ -9,13 +9,13 @@ from typing import Any
 
 import yaml
 
-from .. import catalog
-from ..exporter.architecture import Architecture
-from ..exporter.manifest import Manifest
-from ..exporter.privacy import without_private
-from ..exporter.source import Source
+from ..cards import catalog
+from ..cards.results import measured_text
+from ..checkpoint.manifest import Manifest
+from ..checkpoint.privacy import without_private
 from ..modeling.settings import Settings
-from .results import measured_text
+from .architecture import Architecture
+from .source import Source
 
 LICENCE_KEYS = ("license", "license_name", "license_link")
 LLAMA2_NOTICE = (

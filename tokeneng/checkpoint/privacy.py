@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from ..files import read_json
-from .shards import read_header
+from ..plumbing.files import read_json
+from .weights import read_header
 
 # Through these keys, loading a checkpoint runs code.
 CODE_KEYS = {"auto_map", "custom_pipelines", "_attn_implementation", "attn_implementation"}

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from .exporter.bundle import shipped_code
-from .exporter.manifest import Manifest
-from .exporter.privacy import CODE_KEYS, SETTINGS_FILE
-from .files import read_json
+from ..checkpoint.manifest import Manifest
+from ..checkpoint.privacy import CODE_KEYS, SETTINGS_FILE
+from ..exporter.bundle import shipped_code
+from ..plumbing.files import read_json
 
 RELEASED = Path(__file__).with_name("released_code.txt")
 

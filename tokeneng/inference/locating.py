@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from .exporter.manifest import MANIFEST, Manifest
-from .exporter.source import hub_source, looks_like_hub_id
-from .files import read_json
+from ..checkpoint.manifest import MANIFEST, Manifest
+from ..exporter.source import hub_source, looks_like_hub_id
+from ..plumbing.files import read_json
 
 
 def locate(checkpoint: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> Path:

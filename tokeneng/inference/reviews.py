@@ -7,8 +7,8 @@ from itertools import groupby
 
 from PIL import Image, ImageDraw, ImageFont, ImageOps
 
+from ..modeling.check.review import Thing, probability
 from .answering import Answer
-from .modeling.check.review import Thing, probability
 
 WORD = re.compile(r"[\w'’-]+|[^\w\s]")
 PHOTO, COLUMN, MARGIN, LINE = 560, 640, 24, 28  # In pixels.

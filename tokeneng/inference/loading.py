@@ -8,11 +8,11 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from .exporter.shards import read_header
-from .files import read_json
+from ..checkpoint.weights import read_header
+from ..modeling.chat import set_longest_edge
+from ..modeling.settings import unknown
+from ..plumbing.files import read_json
 from .locating import locate
-from .modeling.chat import set_longest_edge
-from .modeling.settings import unknown
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

@@ -11,7 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
-from ..progress import LateProgress
+from .progress import LateProgress
 
 Advance = Callable[[int], None]
 

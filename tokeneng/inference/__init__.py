@@ -1,0 +1,1 @@
+"""Loading an export, and running, verifying and inspecting it."""

@@ -1,0 +1,1 @@
+"""Files, progress and scratch folders. Nothing here knows of models."""
