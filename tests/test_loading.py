@@ -211,7 +211,7 @@ def test_inspect(make_case, family, photo_file, tmp_path):
 @pytest.mark.parametrize("method", ["paint", "seeme+check"])
 def test_pickling(make_case, method):
     case = make_case("llava", method)
-    assert_close(scores(case.generate(model=pickle.loads(pickle.dumps(case.model)))), scores(case.generate()), 0)
+    assert_close(scores(case.generate(model=pickle.loads(pickle.dumps(load(case.folder))))), scores(case.generate()), 0)
 
 
 @pytest.mark.parametrize("options", [{"is_causal": False}, {"pixel_values_videos": torch.ones(1)}])
