@@ -45,8 +45,8 @@ def time_generate(model, inputs, tokens, **options):
     steps = output.sequences.shape[1] - inputs["input_ids"].shape[1]
     later, cache = (now() - stamps[1]) / (steps - 2), output["cache" if "cache" in output else "past_key_values"]
     slots = sum(int(layer.get_seq_length()) - steps + 1 for layer in cache.layers)
-    if contrast := getattr(cache, "request", None) and cache.request.tracks.get("contrast"):
-        slots += sum(tape.get_seq_length() - steps + 1 for tape in contrast.tapes.values())
+    if contrast := getattr(cache, "request", None) and cache.request.sequences.get("contrast"):
+        slots += sum(layer.get_seq_length() - steps + 1 for layer in contrast.layers.values())
     return stamps[0] - start, later, slots
 
 

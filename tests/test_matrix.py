@@ -325,7 +325,7 @@ REFUSED = {
     "paged": lambda case, x: case.generate(cache_implementation="paged"),
     "custom_generate": lambda case, x: case.generate(custom_generate=lambda *_, **__: None),
     "guidance_scale": lambda case, x: case.generate(guidance_scale=2.0),
-    "model.model": lambda case, x: case.model.model(**x),
+    "decoder": lambda case, x: case.model.text_decoder(x["input_ids"]),
     "crop": lambda case, x: cache_of(case.model(**x)).crop(-1),
     "stock-cache": lambda case, x: case.model(x["input_ids"][:, :1], past_key_values=cache_of(case.stock(**x))),
     "4D-mask": lambda case, x: case.model(**x | {"attention_mask": x["attention_mask"][:, None, None]}),

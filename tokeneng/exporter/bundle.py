@@ -39,6 +39,8 @@ def parse_module(name: str, text: str) -> Module:
         elif isinstance(node, ast.ImportFrom):
             origin = resolve_name("." * node.level + (node.module or ""), name.rpartition(".")[0])
             module.imports |= {alias.asname or alias.name: (origin, alias.name) for alias in node.names}
+        elif isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
+            pass  # In one file, the names that it imports are at hand.
         elif start:  # The first statement is the docstring. The others keep the comments above them.
             module.statements[node] = "\n".join(lines[start : node.end_lineno]).strip("\n")
         start = node.end_lineno or start
@@ -88,7 +90,8 @@ class Bundle:
         elif owner:
             if self.owners.setdefault(name, owner) != owner:
                 raise RuntimeError(f"`{name}` means one thing in {owner[0]} and another in {self.owners[name][0]}.")
-            for node in nodes:
+            registrations = [node for node in module.statements if isinstance(node, ast.Expr)] if nodes else []
+            for node in (*nodes, *registrations):
                 self.keep(module_name, node)
 
     def ordered(self, name: str, done: dict[str, Module]) -> dict[str, Module]:

@@ -27,12 +27,12 @@ def marked_tokens(model: Any, input_ids: torch.Tensor, picture: Any) -> dict[str
             kind: mask.nonzero()[:, 0].tolist()
             for kind, mask in zip(("local", "summary"), method.select(picture), strict=True)
         }
-    if method.cut < method.depth.decoder:
+    if hasattr(method, "cut"):
         output = model(input_ids, pictures=[[picture]], logits_to_keep=1)
         cache = next(value for value in output.values() if hasattr(value, "request"))
         columns = (input_ids[0] == model.config.image_token_id).nonzero()[:, 0].tolist()
-        track = cache.request.tracks["pruned"]
-        tokens = [columns.index(position) for position in track.positions[track.visual].tolist()]
+        whole, pruned = (cache.request.sequences[name] for name in ("main", "pruned"))
+        tokens = [columns.index(position) for position in pruned.positions[pruned.images >= 0].tolist()]
         notes = method.prepare(picture)
         fused = min(method.settings.select, len(notes["pool"])) if "pool" in notes else 0  # They stand first.
         return {"kept": tokens[fused:], "fused": tokens[:fused]}
@@ -104,13 +104,13 @@ def draw_tokens(model: Any, processor: Any, photo: Image.Image, prompt: str) -> 
     inputs = encode_chat(processor, [photo], prompt)
     picture = model.read_images(**inputs)[0][0]
     marked = marked_tokens(model, inputs["input_ids"].to(model.device), picture)
-    crops, side = crop_images(processor, inputs["pixel_values"]), math.isqrt(picture.cells_per_crop + 1)
+    crops, side = crop_images(processor, inputs["pixel_values"]), math.isqrt(picture.patches_per_crop + 1)
     cells: list[dict[str, set[int]]] = [{kind: set() for kind in marked} for _ in crops]
     for kind, tokens in marked.items():
-        for cell in picture.cells[tokens].tolist():
-            crop, patch = divmod(cell, picture.cells_per_crop)
+        for cell in picture.patches[tokens].tolist():
+            crop, patch = divmod(cell, picture.patches_per_crop)
             if (
-                cell >= 0 and (patch := patch - picture.cells_per_crop + side**2) >= 0
+                cell >= 0 and (patch := patch - picture.patches_per_crop + side**2) >= 0
             ):  # Newlines and CLS have no place.
                 cells[crop][kind].add(patch)
     counts, panels = (

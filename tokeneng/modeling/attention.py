@@ -1,44 +1,20 @@
-"""The decoder's attention, which a method subclasses."""
+"""What happens between a stock attention module's projections."""
 
-from dataclasses import dataclass
-from typing import Any
+import copy
+import functools
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
 
-from .cache import Tape
-from .method import Method
+from .cache import CacheLayer, Request
+from .tokens import Tokens
 
-
-@dataclass
-class View:
-    """What one sequence's new tokens may attend to."""
-
-    length: int  # How many of the packed rows are its queries.
-    borrowed: int  # How many of the first sequence's rows also start this one.
-    tapes: dict[int, Tape] | None
-    mask: Tensor | None  # (batch, 1, queries, slots); None is plainly causal.
-    gains: Tensor  # (batch, slots)
-    steered: Tensor | None  # The query to steer in each row.
-
-
-@dataclass
-class Step:
-    """One pass through some layers. Its sequences lie end to end, so that they share each read of the weights."""
-
-    method: Method
-    views: list[View]
-    visual: Tensor | None  # None where no token is visual.
-    generated: bool
-    room: int
-    attentions: list[Tensor] | None
-
-
-def rotate(states: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """Rotary embedding of states (batch, heads, length, width)."""
-    first, second = states.chunk(2, dim=-1)
-    return states * cos[:, None] + torch.cat([-second, first], dim=-1) * sin[:, None]
+if TYPE_CHECKING:
+    from .method import Method
 
 
 def visible(slots: Tensor, positions: Tensor, window: int | None) -> Tensor:
@@ -48,6 +24,62 @@ def visible(slots: Tensor, positions: Tensor, window: int | None) -> Tensor:
     if window:
         mask = mask & (positions[:, slots, None] - positions[:, None] < window)
     return (mask | (keys == slots[:, None]))[:, None]
+
+
+@dataclass
+class Segment:
+    """One sequence's new tokens within a step, and all the keys that they may attend to."""
+
+    columns: slice | Tensor
+    length: int
+    layers: dict[int, CacheLayer] | None
+    positions: Tensor  # These three are (batch, keys).
+    images: Tensor
+    gains: Tensor
+    is_padded: bool
+    generated: bool
+    masks: dict[int | None, Tensor | None] = field(default_factory=dict)  # By sliding window.
+    borrowed: int = 0  # How many of its first tokens belong to an earlier segment, which gives their output.
+
+    @classmethod
+    def open(cls, request: Request, name: str, tokens: Tokens, generated: bool) -> "Segment":
+        """Record new tokens in one of the request's sequences."""
+        columns = slice(tokens.length)
+        if not (sequence := request.sequences.get(name)):
+            facts = tokens.positions, tokens.images, tokens.gains
+            return cls(columns, tokens.length, None, *facts, not tokens.real.all(), generated)
+        facts = sequence.append(tokens, generated, request.room)
+        is_padded = sequence.is_padded or (generated and sequence.slots.is_compileable)
+        return cls(columns, tokens.length, sequence.layers, *facts, is_padded, generated)
+
+    def new_slots(self) -> Tensor:
+        total = self.positions.shape[1]
+        return torch.arange(total - self.length, total, device=self.positions.device)
+
+    def make_mask(self, window: int | None) -> Tensor | None:
+        """None where attention is plainly causal."""
+        if self.generated:
+            mask = self.positions >= 0
+            if window:
+                mask = mask & (self.positions.amax(dim=1, keepdim=True) - self.positions < window)
+            return mask[:, None, None] if window or self.is_padded else None
+        has_past = self.length < self.positions.shape[1]
+        if self.is_padded or has_past or (window and self.positions.max() >= window):
+            return visible(self.new_slots(), self.positions, window)
+        return None
+
+
+@dataclass
+class Step:
+    """One pass through the decoder. Its segments lie end to end, so that they share each read of the weights."""
+
+    method: "Method"
+    tokens: Tokens
+    segments: list[Segment]
+    room: int = 0
+    predicts: bool = True  # Whether it reaches the token whose output gives the next one.
+    attentions: list[Tensor] | None = None
+    attended: bool = False
 
 
 def grouped_product(heads: Tensor, shared: Tensor) -> Tensor:
@@ -76,59 +108,72 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor 
     return output.reshape(batch, heads, rows, width)
 
 
-def by_modality(module: Any, states: Tensor, visual: Tensor | None) -> Tensor:
-    """Call a norm or a projection, which in some families has other weights for visual tokens."""
-    return module(states, visual) if getattr(module, "has_modalities", False) else module(states)
+class MitigatedAttention(nn.Module):
+    """Mixed into a stock attention module, whose projections, norms and rotary embedding stay its own."""
 
+    layer_idx: int
 
-class Attention(torch.nn.Module):
-    """Causal attention over a stock layer's projections, under their own names."""
+    @property
+    def window(self) -> int | None:
+        is_mistral = self.config.model_type == "mistral"
+        return self.config.sliding_window if is_mistral else getattr(self, "sliding_window", None)
 
-    def __init__(self, stock: Any) -> None:
-        super().__init__()
-        self.layer_idx, self.head_dim = stock.layer_idx, stock.head_dim
-        self.q_proj, self.k_proj, self.v_proj, self.o_proj = stock.q_proj, stock.k_proj, stock.v_proj, stock.o_proj
+    def rescale(self, queries: Tensor) -> Tensor:
+        """For a family whose scores are not divided by the root of the heads' width."""
+        return queries
 
-    def project(self, projection: Any, states: Tensor, visual: Tensor | None) -> Tensor:
-        return by_modality(projection, states, visual).unflatten(-1, (-1, self.head_dim)).transpose(1, 2)
+    def mask(self, segment: Segment) -> Tensor | None:
+        if self.window not in segment.masks:
+            segment.masks[self.window] = segment.make_mask(self.window)
+        return segment.masks[self.window]
 
-    def forward(
-        self, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], step: Step | None = None, **_: Any
-    ) -> tuple[Tensor, None]:
+    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step | None) -> Tensor:
         if step is None:
-            raise ValueError("The decoder alone would skip the mitigation. Call the whole model instead.")
-        queries = rotate(self.project(self.q_proj, hidden_states, step.visual), *position_embeddings)
-        keys = rotate(self.project(self.k_proj, hidden_states, step.visual), *position_embeddings)
-        values = self.project(self.v_proj, hidden_states, step.visual)
-        outputs, start = [], 0
-        for view in step.views:
-            own = slice(start, start + view.length)
-            k, v = (
-                torch.cat([part[:, :, : view.borrowed], part[:, :, own]], dim=2) if view.borrowed else part[:, :, own]
-                for part in (keys, values)
-            )
-            if view.tapes is not None:
-                k, v = view.tapes[self.layer_idx].append(k, v, step.generated, step.room)
-            outputs.append(self.attend(queries[:, :, own], k, v, view, step).transpose(1, 2).flatten(2))
-            start += view.length
-        return self.o_proj(torch.cat(outputs, dim=1) if len(outputs) > 1 else outputs[0]), None
+            raise ValueError("The decoder alone would skip the mitigation. Call the whole model, or its `model`.")
+        step.attended = True
+        outputs = []
+        for segment in step.segments:
+            q, k, v = (part[:, :, segment.columns] for part in (self.rescale(queries), keys, values))
+            if segment.layers is not None:
+                k, v = segment.layers[self.layer_idx].append(k, v, segment.generated, step.room)
+            mask = self.mask(segment)
+            mask = None if mask is None else mask.to(q.device)
+            if step.attentions is not None and not outputs:
+                whole = visible(segment.new_slots(), segment.positions, self.window) if mask is None else mask
+                step.attentions.append(masked_softmax(attention_scores(q, k), whole.to(q.device)).to(q.dtype))
+            outputs.append(self.attend_segment(q, k, v, mask, segment, step)[:, :, segment.borrowed :])
+        return (torch.cat(outputs, dim=2) if len(outputs) > 1 else outputs[0]).transpose(1, 2)
 
-    def attend(self, queries: Tensor, keys: Tensor, values: Tensor, view: View, step: Step) -> Tensor:
-        mask = None if view.mask is None else view.mask.to(queries.device)
-        if step.attentions is not None and view is step.views[0]:
-            step.attentions.append(masked_softmax(attention_scores(queries, keys), mask).to(queries.dtype))
-        if view.steered is None or self.layer_idx not in step.method.steered:
-            return fused_attention(queries, keys, values, mask)
-        gains, settings = view.gains.to(queries.device), step.method.settings
-        if step.generated:
-            return self.steer(queries, keys, values, mask, gains, settings)
-        index = view.steered.to(queries.device)[:, None, None, None]
-        last_mask = None if mask is None else mask.take_along_dim(index, dim=2)
-        last = self.steer(queries.take_along_dim(index, dim=2), keys, values, last_mask, gains, settings)
-        return fused_attention(queries, keys, values, mask).scatter(2, index.expand_as(last), last)
-
-    def steer(
-        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, gains: Tensor, settings: Any
+    def attend_segment(
+        self, queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, segment: Segment, step: Step
     ) -> Tensor:
-        """The method's attention for one query (batch, heads, 1, width) in each row."""
-        raise NotImplementedError
+        """What a method overrides. The tensors are (batch, heads, tokens, width)."""
+        return fused_attention(queries, keys, values, mask)
+
+
+def hand_over(module: MitigatedAttention, *inputs: Tensor, **options: Step) -> tuple[Tensor, None]:
+    return module.attend(*inputs[:3], step=options.get("step")), None  # type: ignore[misc]
+
+
+@functools.cache
+def combined_class(name: str, *bases: type) -> type:
+    """A class made at run time has no name to be found by, so it is pickled as its bases."""
+
+    def reduce(self: nn.Module, _: int) -> tuple[object, ...]:
+        return blank_module, (name, *bases), self.__getstate__()
+
+    return type(name, bases, {"__reduce_ex__": reduce, "__module__": bases[-1].__module__})
+
+
+def blank_module(name: str, *bases: type) -> nn.Module:
+    return object.__new__(combined_class(name, *bases))
+
+
+def mitigate(attention: nn.Module, *mixins: type) -> None:
+    """Make a stock module an instance of the method's class. Its own config keeps others from switching it back."""
+    attention.__class__ = combined_class(mixins[-1].__name__, *mixins, type(attention))
+    attention.config = copy.copy(attention.config)
+    attention.config._attn_implementation = "mitigated"
+
+
+AttentionInterface.register("mitigated", hand_over)

@@ -18,7 +18,9 @@ def chat_text(processor: Any, images: int, prompt: str) -> str:
         raise ValueError("The prompt is not UTF-8 text. Type it again, or convert its file to UTF-8.")
     template = processor.chat_template or processor.tokenizer.chat_template
     turn = {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]}
-    options = {} if processor.chat_template else {"chat_template": template}
+    options: dict[str, Any] = {} if processor.chat_template else {"chat_template": template}
+    if "enable_thinking" in str(template):  # An answer is wanted, and not the reasoning before it.
+        options["enable_thinking"] = False
     try:
         text = processor.apply_chat_template([turn], add_generation_prompt=True, **options) if template else ""
     except TypeError:  # A language model's template takes only strings.

@@ -9,13 +9,12 @@ from torch import Tensor
 from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 from transformers.cache_utils import DynamicCache, StaticCache
 
-from .cache import find_request
 from .compat import CACHE
 from .questions import answer_rows, encode_questions, rows_interfere
 from .settings import Settings
 from .tokens import Picture
 
-IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes")
+IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "batch_num_images")
 LATER_ARGUMENTS = ("prefix_allowed_tokens_fn", "synced_gpus", "assistant_model", "streamer")
 
 
@@ -41,11 +40,15 @@ class Turn:
 
     def has_image(self) -> list[bool]:
         """For each prompt, once the model has read it. Earlier turns count."""
-        rows = self.request.tracks["main"].has_image()
+        rows = self.request.sequences["main"].has_image()
         return rows[:: len(rows) // len(self.prompt)].tolist()
 
 
 class Generation(GenerationMixin):
+    # Some families' own versions look for image inputs, or keep a request's positions on the model.
+    _expand_inputs_for_generation = GenerationMixin.__dict__["_expand_inputs_for_generation"]
+    _prepare_position_ids_for_generation = GenerationMixin._prepare_position_ids_for_generation
+
     @staticmethod
     def extend_settings(settings_class: type[Settings]) -> type[Settings]:
         """The checkpoint's settings, given its method's."""
@@ -75,6 +78,8 @@ class Generation(GenerationMixin):
         if length > input_ids.shape[1]:
             raise ValueError("The cache lacks some of the tokens before `input_ids`. Pass the whole conversation.")
         images = {name: kwargs.pop(name, None) for name in IMAGE_INPUTS}
+        for name in ("token_type_ids", "mm_token_type_ids"):  # These only say again which tokens are visual.
+            kwargs.pop(name, None)
         if pictures is None:
             pictures = self.read_images(input_ids, length, **images)
         turn = Turn(input_ids, length, pictures, list(stopping_criteria or []))
@@ -123,7 +128,7 @@ class Generation(GenerationMixin):
     def _get_logits_processor(self, **arguments: Any) -> Any:
         config, cache = arguments["generation_config"], arguments["model_kwargs"][CACHE]
         turn = arguments["model_kwargs"]["turn"]
-        turn.request = request = find_request(cache, self.current_method())
+        turn.request = request = self.find_request(cache)
         turn.config = config
         room = config.max_length - arguments["input_ids_seq_length"]
         request.room = room if isinstance(cache, StaticCache) else min(room, 128)
@@ -140,7 +145,8 @@ class Generation(GenerationMixin):
         inputs |= {"logits_to_keep": 1, "request": turn.request, "generated": True}
         resumes = is_first_iteration and turn.length == 1 and turn.request.answering  # The same answer goes on.
         if resumes:
-            turn.request.make_room()
+            for layer in turn.request.cache_layers():
+                layer.make_room(turn.request.room)
         if resumes or not is_first_iteration:
             return inputs | {"input_ids": input_ids[:, -1:].clone(memory_format=torch.contiguous_format)}
         positions, copies = kwargs.get("position_ids"), len(input_ids) // max(1, len(turn.pictures))

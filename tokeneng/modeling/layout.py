@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 class Plan(NamedTuple):
     """How one image becomes visual tokens."""
 
-    crops: list[int]  # Its crops, as indices into `pixel_values` flattened to (crops, 3, height, width).
-    cells: list[int]  # For each token, its index in those crops' features laid end to end; -1 is a newline token.
+    crops: list[int]  # Its crops, as indices into `pixel_values` without its batch axis.
+    patches: list[int]  # For each token, its index in those crops' features laid end to end; -1 is a newline token.
+    shape: Sequence[int] = ()  # What else the family needs to know of the image.
 
 
 def deal_images(plans: Sequence[Plan], rows: Sequence[Sequence[int]], image_token: int) -> list[list[Plan]]:
@@ -19,14 +20,14 @@ def deal_images(plans: Sequence[Plan], rows: Sequence[Sequence[int]], image_toke
     for count in wanted:
         stop = start
         while count > 0 and stop < len(plans):
-            count, stop = count - len(plans[stop].cells), stop + 1
+            count, stop = count - len(plans[stop].patches), stop + 1
         if count:
             break
         dealt.append(list(plans[start:stop]))
         start = stop
     if len(dealt) < len(rows) or start < len(plans):
         raise ValueError(
-            f"The prompt has {sum(wanted)} image tokens, but its images give {sum(len(p.cells) for p in plans)}. "
+            f"The prompt has {sum(wanted)} image tokens, but its images give {sum(len(p.patches) for p in plans)}. "
             "Pass one image for each placeholder, through this checkpoint's processor."
         )
     return dealt

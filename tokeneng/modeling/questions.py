@@ -41,7 +41,7 @@ def encode_questions(processor: Any, images: Any, prompts: Sequence[str]) -> dic
 
 def rows_interfere(model: Any) -> bool:
     """Whether rotary frequencies follow a batch's longest row."""
-    return model.config.text_config.rope_parameters["rope_type"] in ("dynamic", "longrope")
+    return model.config.text_config.rope_parameters.get("rope_type") in ("dynamic", "longrope")
 
 
 def answer_rows(

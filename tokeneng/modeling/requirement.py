@@ -2,7 +2,8 @@
 
 import transformers
 
-if tuple(int(part) for part in transformers.__version__.split(".")[:2]) < (5, 2):
+major, minor, *_ = transformers.__version__.split(".")
+if (int(major), int(minor)) < (5, 2):
     raise ImportError(
         f"This checkpoint needs transformers 5.2.0 or later, and {transformers.__version__} is installed. "
         'Run: pip install --upgrade "transformers>=5.2.0"'

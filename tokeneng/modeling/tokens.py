@@ -6,17 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+ALL = slice(None)
 
-@dataclass
+
+@dataclass(eq=False)
 class Picture:
-    """One image after the vision tower. Nothing in it depends on the question."""
+    """One image after the vision tower."""
 
     embeds: Tensor  # (tokens, width)
-    cells: Tensor  # (tokens,), as in `Plan`
-    cells_per_crop: int
+    patches: Tensor  # (tokens,), as in `Plan`
+    patches_per_crop: int
     saliency: dict[int, Tensor]  # By vision layer, each (crops, patches).
-    distorted: Tensor | None = None  # The embeddings of a second, distorted copy,
-    distorted_by: object = None  # and the settings that made it.
+    extras: Tensor | None = None  # (tokens, n): what else the family's decoder needs of each token.
+    distorted: tuple[object, "Picture"] | None = None  # A second copy, after the settings that made it.
 
 
 class Tokens(NamedTuple):
@@ -24,12 +26,17 @@ class Tokens(NamedTuple):
 
     embeds: Tensor
     positions: Tensor  # -1 marks padding.
-    visual: Tensor
+    images: Tensor  # Which of the request's pictures a token belongs to; -1 for text.
     gains: Tensor
+    extras: Tensor
 
     @property
     def real(self) -> Tensor:
         return self.positions >= 0
+
+    @property
+    def visual(self) -> Tensor:
+        return self.images >= 0
 
     @property
     def length(self) -> int:
@@ -40,16 +47,6 @@ class Tokens(NamedTuple):
 
     def join(self, other: "Tokens") -> "Tokens":
         return Tokens(*(torch.cat(parts, dim=1) for parts in zip(self, other, strict=True)))
-
-    def compact(self) -> "Tokens":
-        """The same rows, as short as they can be, with their padding on the left."""
-        order = self.real.byte().argsort(dim=1, stable=True)[:, -max(1, int(self.real.sum(dim=1).max())) :]
-        return self.take(torch.arange(len(order), device=order.device)[:, None], order)
-
-
-def number(real: Tensor, start: Tensor | int) -> Tensor:
-    """Consecutive positions from `start` for real tokens, and -1 for padding."""
-    return torch.where(real, real.cumsum(dim=1) - 1 + start, -1)
 
 
 def last_true(flags: Tensor) -> Tensor:

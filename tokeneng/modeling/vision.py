@@ -2,10 +2,9 @@
 
 from collections.abc import Collection
 from functools import reduce
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def patch_saliency(queries: Tensor, keys: Tensor) -> Tensor:
@@ -16,21 +15,31 @@ def patch_saliency(queries: Tensor, keys: Tensor) -> Tensor:
     return total.mean(dim=1) / queries.shape[1]  # One mean for all heads, since onnxruntime is slow along this axis.
 
 
+def merge_blocks(saliency: dict[int, Tensor], side: int, block: int) -> dict[int, Tensor]:
+    """Average each crop's saliency over the square blocks of patches that become one token."""
+    blocks = (-1, side // block, block, side // block, block)
+    return {layer: values.reshape(blocks).mean(dim=(2, 4)).flatten(1) for layer, values in saliency.items()}
+
+
+def split_heads(states: Tensor, heads: int) -> Tensor:
+    return states.unflatten(-1, (heads, -1)).transpose(1, 2)
+
+
 def run_tower(
-    layers: Any, hidden: Tensor, outputs: Collection[int], salient: Collection[int], has_cls: bool
+    layers: nn.ModuleList, hidden: Tensor, outputs: Collection[int], salient: Collection[int], has_cls: bool
 ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
     """The hidden states numbered in `outputs` (0 is the input), and patch saliency in the `salient` layers."""
-    states, saliency = {}, {}
+    states = {}
+    saliency = {}
     last = max([*outputs, *salient])
     for index in range(last + 1):
         if index in outputs:
             states[index] = hidden
         if index in salient:
-            attention, normed = layers[index].self_attn, layers[index].layer_norm1(hidden)
-            queries, keys = (
-                part.unflatten(-1, (attention.num_heads, -1)).transpose(1, 2)
-                for part in (attention.q_proj(normed[:, :1] if has_cls else normed), attention.k_proj(normed))
-            )
+            attention = layers[index].self_attn
+            normed = layers[index].layer_norm1(hidden)
+            queries = split_heads(attention.q_proj(normed[:, :1] if has_cls else normed), attention.num_heads)
+            keys = split_heads(attention.k_proj(normed), attention.num_heads)
             saliency[index] = patch_saliency(queries, keys)[:, int(has_cls) :]
         if index < last:
             hidden = layers[index](hidden, None)

@@ -37,6 +37,7 @@ class Decoder:
     def __init__(self, model: Any, weights: Weights) -> None:
         self.model, self.weights, self.graph = model, weights, Graph("decoder")
         self.config, self.method = model.config.text_config, model.current_method()
+        self.cut = len(self.method.cached_layers()["main"])
         self.heads, self.shared_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         self.head_width = model.text_decoder.layers[0].self_attn.head_dim
         self.rotary_module = type(model.text_decoder.rotary_emb)(self.config)
@@ -79,7 +80,7 @@ class Decoder:
 
     def cache(self, index: int) -> tuple[list[str], list[str]]:
         """A layer's past and present keys and values, which the runner binds to the same memory."""
-        g, slots = self.graph, "slots" if index < self.method.cut else "pruned_slots"
+        g, slots = self.graph, "slots" if index < self.cut else "pruned_slots"
         shape, parts = ["batch", self.shared_heads, slots, self.head_width], ("key", "value")
         present = [f"present.{index}.{part}" for part in parts]
         for name in present:
@@ -95,7 +96,7 @@ class Decoder:
         g = self.graph
         function = attention_op(self.method, self.heads, self.shared_heads, self.head_width, self.model.dtype)
         gains, generated = g.input("gains", FLOAT, ["batch", "slots"]), g.input("generated", TensorProto.BOOL, [])
-        if not self.method.steers_prompt:
+        if not self.method.settings.boost_first_token:
             gains = g("Mul", gains, g.cast(generated, FLOAT))
         slots = g("Range", 0, g("Squeeze", g("Shape", gains, start=1)), 1)
         mask = g("LessOrEqual", slots, g("Reshape", g.cast(span.last_slots, INT64), [-1, 1, 1, 1]))
@@ -139,7 +140,7 @@ class Decoder:
             else:
                 attended = self.fused_attention(g, states, span, *self.cache(index))
             hidden, normed = self.finish_layer(index, hidden, attended)
-            if index + 1 == self.method.cut < self.config.num_hidden_layers:
+            if index + 1 == self.cut < self.config.num_hidden_layers:
                 hidden, positions = restructure(self, hidden, *states[:2])
                 normed = self.norm(g, hidden, f"layers.{index + 1}.input_layernorm")
                 span = self.span(positions, "past_pruned_lengths")

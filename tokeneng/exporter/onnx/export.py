@@ -49,7 +49,8 @@ def guidance_graph(model: Any) -> Graph:
 
 def write_graphs(folder: Path, precision: str) -> None:
     model = meta_model(folder, torch.float16 if precision == "float16" else torch.float32)
-    weights, guided = Weights(folder, precision), model.current_method().contrasts
+    weights = Weights(folder, precision)
+    guided = "contrast" in model.current_method().cached_layers()
     decoder = Decoder(model, weights)
     steps = [lambda: [decoder.build(seeme.restructure)], lambda: vision_graphs(model, weights)]
     steps.append(lambda: [embedding_graph(weights), *([guidance_graph(model)] if guided else [])])

@@ -11,12 +11,12 @@ from ...modeling.tokens import Picture
 from .tracing import custom_op
 
 
-def prepare_op(method: Method, width: int, cells_per_crop: int, patches: int) -> onnx.FunctionProto:
+def prepare_op(method: Method, width: int, patches_per_crop: int, patches: int) -> onnx.FunctionProto:
     """`Method.prepare`: PAINT's token selection, PAI's gains, or SeeMe's pool."""
-    layers, tokens = sorted(set(method.saliency_layers)), 2 * cells_per_crop + 1
+    layers, tokens = sorted(set(method.saliency_layers)), 2 * patches_per_crop + 1
 
     def prepare(embeds: Any, cells: Any, *saliency: Any) -> Any:
-        return method.prepare(Picture(embeds, cells, cells_per_crop, dict(zip(layers, saliency, strict=True))))
+        return method.prepare(Picture(embeds, cells, patches_per_crop, dict(zip(layers, saliency, strict=True))))
 
     inputs = {"embeds": (torch.rand(tokens, width), [0]), "cells": (torch.arange(tokens), [0])}
     inputs |= {f"saliency.{layer}": (torch.rand(3, patches), [0]) for layer in layers}
@@ -25,11 +25,11 @@ def prepare_op(method: Method, width: int, cells_per_crop: int, patches: int) ->
 
 
 def attention_op(method: Method, heads: int, shared_heads: int, width: int, dtype: torch.dtype) -> onnx.FunctionProto:
-    """`Attention.steer`, for the last query."""
+    """`SteeredAttention.steer`, for the last query."""
 
     def attend(query: Any, keys: Any, values: Any, mask: Any, gains: Any) -> Any:
         query = query.reshape(-1, shared_heads, heads // shared_heads, width)  # Heads that share keys become rows.
-        output = method.attention_class.steer(None, query, keys, values, mask, gains, method.settings)
+        output = method.attention_class.steer(query, keys, values, mask, gains, method.settings)
         return output.reshape(-1, 1, heads * width)
 
     inputs = {"query": (torch.rand(3, 1, heads * width, dtype=dtype), [0])}

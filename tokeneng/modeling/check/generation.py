@@ -9,6 +9,7 @@ import torch
 from transformers import ProcessorMixin
 from transformers.utils import cached_file
 
+from ..cache import Request
 from ..features.guarded import GuardedGeneration
 from ..generation import Turn
 from .drafts import CheckedStream, Drafts, Watcher
@@ -22,6 +23,14 @@ from .things import WORD_LIST, read_word_list
 from .witness import Witness
 
 
+def forget_answer(request: Request) -> None:
+    """Return the cache to the end of its newest prompt."""
+    count = request.sequences["main"].slots.get_seq_length() - request.prompt_end
+    for layer in request.cache_layers():
+        layer.forget(count)
+    request.answering = False
+
+
 class CheckedGeneration(GuardedGeneration):
     extend_settings = staticmethod(followed_by_check)
     chat: ChatFormat
@@ -33,7 +42,7 @@ class CheckedGeneration(GuardedGeneration):
         spelling = self.loaded_spelling()
         template = ProcessorMixin.get_processor_dict(checkpoint, **hub_options)[0].get("chat_template")
         spelling.tokenizer.chat_template = template or spelling.tokenizer.chat_template
-        self.chat = ChatFormat(spelling, self.config.image_token_id, self.image_marks)
+        self.chat = ChatFormat(spelling, self.config.image_token_id, self.image_marks, self.template_mark)
         self.word_list = Path(cached_file(checkpoint, WORD_LIST, **hub_options)).read_text(encoding="utf-8-sig")
         self.kinds = read_word_list(self.word_list)
 
@@ -72,7 +81,7 @@ class CheckedGeneration(GuardedGeneration):
         untrimmed = output if torch.is_tensor(output) else output.sequences
         sequences, reviews = drafts.rewrite(untrimmed)
         if sequences is not untrimmed:
-            turn.request.forget_answer()
+            forget_answer(turn.request)
         if torch.is_tensor(output):
             return sequences
         output.sequences = sequences

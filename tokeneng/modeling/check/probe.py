@@ -1,15 +1,17 @@
 """Reading many short continuations of a cached prompt in one pass, with the method off and the cache untouched."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..attention import Step, View
-from ..cache import Request
-from ..decoder import attention_window
+from ..attention import Segment, Step
+from ..cache import CacheLayer, Request
+from ..method import Method
+from ..settings import Settings
 
 
 class Tree(NamedTuple):
@@ -36,38 +38,48 @@ def plant_tree(sequences: Sequence[Sequence[int]]) -> Tree:
 
 
 class Borrowed(NamedTuple):
-    """Some slots of one row of a cache layer, in the place of a tape."""
+    """Some slots of one row of a cache layer, which can be read and not written."""
 
-    tape: Any
+    layer: CacheLayer
     row: int
     slots: Tensor
 
     def take(self, part: Tensor) -> Tensor:
         return part[self.row, None].index_select(2, self.slots.to(part.device))
 
-    def append(self, keys: Tensor, values: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-        return torch.cat([self.take(self.tape.keys), keys], 2), torch.cat([self.take(self.tape.values), values], 2)
+    def append(self, keys: Tensor, values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+        return torch.cat([self.take(self.layer.keys), keys], 2), torch.cat([self.take(self.layer.values), values], 2)
+
+
+@dataclass(kw_only=True)
+class TreeSegment(Segment):
+    tree: Tree
+
+    def make_mask(self, window: int | None) -> Tensor:
+        on_path = torch.zeros(self.length, self.length, dtype=torch.bool)
+        for node, path in enumerate(self.tree.paths):
+            on_path[node, path] = True
+        positions = self.positions[0]
+        mask = pad(on_path, (len(positions) - self.length, 0), value=True).to(positions.device)
+        if window:
+            mask &= positions[-self.length :, None] - positions < window
+        return mask[None, None]
 
 
 def next_logits(model: Any, request: Request, row: int, last_slot: int, sequences: Sequence[Sequence[int]]) -> Tensor:
     """The logits after each sequence, were it alone to follow `last_slot` of a row of an unpruned cache."""
-    decoder, track, tree = model.text_decoder, request.tracks["main"], plant_tree(sequences)
-    slots = (track.positions[row, : last_slot + 1] >= 0).nonzero()[:, 0]
-    held = track.positions[row, slots]
-    positions = held[-1] + slots.new_tensor([len(path) for path in tree.paths])
+    if model.is_recurrent and len(sequences) > 1:  # A state cannot branch within one pass.
+        return torch.cat([next_logits(model, request, row, last_slot, [one]) for one in sequences])
+    cached = request.sequences["main"]
+    tree = plant_tree(sequences)
+    slots = (cached.positions[row, : last_slot + 1] >= 0).nonzero()[:, 0]
+    held = cached.positions[row, slots]
+    tokens = model.embed(slots.new_tensor([tree.tokens]), None, [], request)
+    tokens = tokens._replace(positions=held[-1] + slots.new_tensor([[len(path) for path in tree.paths]]))
 
-    on_path = torch.zeros(len(tree.tokens), len(tree.tokens), dtype=torch.bool)
-    for node, path in enumerate(tree.paths):
-        on_path[node, path] = True
-    mask = pad(on_path, (len(slots), 0), value=True).to(slots.device)
-    if window := attention_window(decoder):
-        mask &= positions[:, None] - torch.cat([held, positions]) < window
-
-    tapes: Any = {index: Borrowed(tape, row, slots) for index, tape in track.tapes.items()}
-    view = View(len(tree.tokens), 0, tapes, mask[None, None], gains=torch.zeros(0), steered=None)
-    step = Step(request.method, [view], visual=None, generated=False, room=0, attentions=None)
-    hidden = decoder.embed_tokens(slots.new_tensor([tree.tokens]))
-    rotary = decoder.rotary_emb(hidden, positions[None])
-    for layer in decoder.layers:
-        hidden = layer(hidden, position_embeddings=rotary, step=step)
-    return model.lm_head(decoder.norm(hidden[0, tree.ends])).float()
+    layers: Any = {index: Borrowed(layer, row, slots) for index, layer in cached.layers.items()}
+    positions = torch.cat([held[None], tokens.positions], dim=1)
+    facts = positions, torch.full_like(positions, -1), torch.zeros_like(positions)
+    segment = TreeSegment(slice(None), tokens.length, layers, *facts, is_padded=False, generated=False, tree=tree)
+    hidden = model.decode(Step(Method(Settings(), request.method.depth, 0), tokens, [segment]))
+    return model.get_output_embeddings()(hidden[0, tree.ends]).float()

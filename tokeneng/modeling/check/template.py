@@ -10,7 +10,7 @@ ANSWER_FORMAT = " Answer yes or no."
 
 
 class ChatFormat:
-    def __init__(self, spelling: Spelling, image_token: int, image_marks: tuple[str, str]) -> None:
+    def __init__(self, spelling: Spelling, image_token: int, image_marks: tuple[str, str], mark: str | None) -> None:
         self.spelling = spelling
         self.image_token = image_token
         tokenizer = spelling.tokenizer
@@ -22,7 +22,7 @@ class ChatFormat:
         self.usual_preamble = self.plain(opening.rpartition(self.user_mark)[0]) if self.user_mark else ""
         self.answer_mark = last_word(self.closing)
         placeholder = tokenizer.convert_ids_to_tokens(image_token)
-        before, comes_first, gap = self.render([{"type": "image"}]).partition(SLOT)[0].rpartition(placeholder)
+        before, comes_first, gap = self.render([{"type": "image"}]).partition(SLOT)[0].rpartition(mark or placeholder)
         self.image_ending = placeholder + image_marks[1] + (gap if comes_first else "\n")
         text = (before if comes_first else opening) + image_marks[0] + placeholder
         tokens = tokenizer.encode(text, add_special_tokens=not text.startswith(tokenizer.bos_token or SLOT))
@@ -38,7 +38,8 @@ class ChatFormat:
 
     def render(self, images: list[dict[str, str]]) -> str:
         turn = {"role": "user", "content": [*images, {"type": "text", "text": SLOT}]}
-        return self.spelling.tokenizer.apply_chat_template([turn], tokenize=False, add_generation_prompt=True)
+        options = {"tokenize": False, "add_generation_prompt": True, "enable_thinking": False}
+        return self.spelling.tokenizer.apply_chat_template([turn], **options)
 
     def plain(self, text: str) -> str:
         return " ".join(self.specials.sub(" ", text).split())

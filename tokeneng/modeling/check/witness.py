@@ -28,7 +28,7 @@ class Witness:
 
     @property
     def cache_row(self) -> int:
-        return self.turn.prompt_rows(len(self.turn.request.tracks["main"].visual)).index(self.row)
+        return self.turn.prompt_rows(len(self.turn.request.sequences["main"].images)).index(self.row)
 
     @functools.cached_property
     def glimpses(self) -> list[tuple[Picture, bool]]:
@@ -41,7 +41,9 @@ class Witness:
 
     @property
     def pictures(self) -> list[Picture]:
-        return self.turn.request.album.pictures(self.cache_row)
+        request = self.turn.request
+        images = request.sequences["main"].images[self.cache_row]
+        return [request.pictures[number] for number in images[images >= 0].unique_consecutive()]
 
     def read(self, prompt: Tensor, pictures: list[Picture]) -> Request:
         with self.model.mitigation_disabled():
@@ -51,19 +53,21 @@ class Witness:
     def prompt_cache(self) -> tuple[Request, int]:
         """A request and row that hold the prompt. The answer's own serve, unless its method has pruned them."""
         request, prompt = self.turn.request, self.turn.prompt[self.row]
-        if "pruned" not in request.tracks:
+        if "pruned" not in request.sequences:
             return request, self.cache_row
         if len(prompt) < request.prompt_end:
             raise ValueError("The self-check reads the conversation again. Pass all its `input_ids`, not only the new.")
-        real = request.tracks["main"].positions[self.cache_row, : len(prompt)] >= 0
+        real = request.sequences["main"].positions[self.cache_row, : len(prompt)] >= 0
         return self.read(prompt[real.to(prompt.device)], self.pictures), 0
 
     def place(self, glimpse: int | None) -> tuple[Request, int, int]:
         """The request, row and slot at which a glimpse ends."""
         picture = None if glimpse is None else self.glimpses[glimpse][0]
-        if picture is None or picture is self.pictures[0]:
+        if self.model.is_recurrent:  # Its cache has no state as of an image's end.
+            picture = picture or self.pictures[-1]
+        elif picture is None or picture is self.pictures[0]:
             request, row = self.prompt_cache
-            slots = request.tracks["main"].visual[row].nonzero()
+            slots = (request.sequences["main"].images[row] >= 0).nonzero()
             return request, row, int(slots[len(picture.embeds) - 1 if picture else -1])
         prompt = self.turn.prompt.new_tensor(self.chat.before_image + [self.chat.image_token] * len(picture.embeds))
         return self.read(prompt, [picture]), 0, len(prompt) - 1

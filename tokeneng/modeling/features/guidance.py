@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList
 
+from ..cache import Request
 from ..method import Method
 
 
@@ -21,12 +22,12 @@ class Guidance:
     """Applies the method's scores, and then all the other logits processors."""
 
     request: Any
-    others: Any
+    others: LogitsProcessorList
     beams: bool  # Beam search hands over log-probabilities in place of logits.
 
     def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
         method, references = self.request.method, self.request.references.to(logits.device)
-        guided = self.request.tracks["main"].has_image().to(logits.device)[:, None]
+        guided = self.request.sequences["main"].has_image().to(logits.device)[:, None]
         contrasted = method.score(logits, references.log_softmax(dim=-1) if self.beams else references)
         uncut = torch.where(guided, contrasted, logits)
         scores = self.others(input_ids, uncut.masked_fill(guided & implausible(logits, method.cutoff), -torch.inf))
@@ -37,13 +38,14 @@ class Guidance:
 
 
 class Guided(Method):
-    """A method that scores tokens against the logits of its contrast sequence, or of its taps."""
+    """A method that scores tokens against the logits of some reference states."""
 
+    is_guided = True  # Its settings may turn that off.
     cutoff = 0.1  # Only tokens at least this likely, relative to the best, are scored.
 
     def score(self, logits: Tensor, references: Tensor) -> Tensor:
         """Scores from logits (batch, vocabulary) and references (batch, n, vocabulary)."""
         raise NotImplementedError
 
-    def wrap_processors(self, request: Any, others: Any, beams: bool) -> Any:
-        return LogitsProcessorList([Guidance(request, others, beams)]) if self.contrasts or self.taps else others
+    def wrap_processors(self, request: Request, others: LogitsProcessorList, beams: bool) -> LogitsProcessorList:
+        return LogitsProcessorList([Guidance(request, others, beams)]) if self.is_guided else others

@@ -81,7 +81,9 @@ class BaseRunner:
             crops = np.reshape(pixels, (-1, 1, *np.shape(pixels)[-3:]))[plan.crops].astype(np.float32)  # type: ignore[arg-type]
             outputs = [run_graph(self.graphs["vision_encoder"], {"pixel_values": crop}) for crop in crops]
             feeds = {name: np.concatenate([output[name] for output in outputs]) for name in outputs[0]}
-            pictures.append(run_graph(self.graphs["prepare_image"], feeds | {"cells": np.array(plan.cells, np.int64)}))
+            pictures.append(
+                run_graph(self.graphs["prepare_image"], feeds | {"cells": np.array(plan.patches, np.int64)})
+            )
         return pictures
 
     def text_feeds(self, ids: Any, positions: Any) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """SmolVLM: a SigLIP tower without CLS, and a pixel shuffle that merges blocks of patches into one token."""
 
 from collections.abc import Collection
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +8,7 @@ from transformers import Idefics3Config, Idefics3ForConditionalGeneration
 
 from ...model import MitigatedModel
 from ...tokens import Picture
-from ...vision import run_tower
+from ...vision import merge_blocks, run_tower
 from .layout import plan_tiles
 
 
@@ -20,21 +19,21 @@ class TiledVision(MitigatedModel):
     image_marks = ("<fake_token_around_image><global-img>", "<fake_token_around_image>")
 
     @property
-    def text_decoder(self) -> Any:
+    def text_decoder(self) -> torch.nn.Module:
         return self.model.text_model
 
     def glimpses(self, picture: Picture) -> list[Picture]:
-        size = picture.cells_per_crop
-        *tiles, overview = (Picture(embeds, picture.cells[:size], size, {}) for embeds in picture.embeds.split(size))
+        size = picture.patches_per_crop
+        *tiles, overview = (Picture(embeds, picture.patches[:size], size, {}) for embeds in picture.embeds.split(size))
         return [overview, *tiles] if tiles else [picture]
 
     def encode_crops(self, pixels: Tensor, salient: Collection[int]) -> tuple[Tensor, dict[int, Tensor]]:
-        tower, depth, block = self.model.vision_model, self.feature_layer + 1, self.config.scale_factor
+        tower = self.model.vision_model
+        depth = len(tower.encoder.layers)
         side = pixels.shape[-1] // self.config.vision_config.patch_size
         hidden = tower.embeddings(pixels, pixels.new_ones((pixels.shape[0], side, side), dtype=torch.bool)).contiguous()
         states, saliency = run_tower(tower.encoder.layers, hidden, [depth], salient, has_cls=False)
-        blocks = (-1, side // block, block, side // block, block)
-        merged = {layer: values.reshape(blocks).mean(dim=(2, 4)).flatten(1) for layer, values in saliency.items()}
+        merged = merge_blocks(saliency, side, self.config.scale_factor)
         return self.model.connector(tower.post_layernorm(states[depth])), merged
 
 

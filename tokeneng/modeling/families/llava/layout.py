@@ -6,14 +6,14 @@ from typing import Any
 from ...layout import Layout, Plan
 
 
-def cells_per_crop(config: Any) -> int:
+def patches_per_crop(config: Any) -> int:
     vision = config.vision_config
     has_cls, drops_first = vision.model_type == "clip_vision_model", config.vision_feature_select_strategy == "default"
     return (vision.image_size // vision.patch_size) ** 2 + has_cls - drops_first
 
 
 def plan_whole_images(config: Any, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> list[Plan]:
-    return [Plan([index], list(range(cells_per_crop(config)))) for index in range(len(inputs["pixel_values"]))]
+    return [Plan([index], list(range(patches_per_crop(config)))) for index in range(len(inputs["pixel_values"]))]
 
 
 def processor_defaults(config: Mapping[str, Any]) -> dict[str, Any]:

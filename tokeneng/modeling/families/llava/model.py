@@ -20,8 +20,7 @@ class LlavaVision(MitigatedModel):
         chosen, count = self.config.vision_feature_layer, self.config.vision_config.num_hidden_layers + 1
         return [index % count for index in ([chosen] if isinstance(chosen, int) else chosen)]
 
-    @property
-    def feature_layer(self) -> int:
+    def feature_layer(self, depth: int) -> int:
         return max(*self.feature_states, 1) - 1
 
     def encode_crops(self, pixels: Tensor, salient: Collection[int]) -> tuple[Tensor, dict[int, Tensor]]:

@@ -5,7 +5,7 @@ from typing import Any
 
 from ...layout import Layout, Plan
 from ..llava.layout import LAYOUT as LLAVA
-from ..llava.layout import cells_per_crop, processor_defaults
+from ..llava.layout import patches_per_crop, processor_defaults
 
 
 def unpadded(length: int, fitted: float) -> range:
@@ -20,7 +20,7 @@ def plan_anyres(config: Any, rows: Sequence[Sequence[int]], inputs: Mapping[str,
         raise ValueError("LLaVA-NeXT needs `image_sizes`. Pass all of the processor's outputs.")
     tile, pixels = config.vision_config.image_size, inputs["pixel_values"]
     side, plans, first = tile // config.vision_config.patch_size, [], 0
-    if cells_per_crop(config) != side * side:
+    if patches_per_crop(config) != side * side:
         raise ValueError("Tiles cannot be stitched with this `vision_feature_select_strategy`. Use the other one.")
     for height, width in inputs["image_sizes"].tolist():
         down, across = (size // tile for size in select_best_resolution((height, width), config.image_grid_pinpoints))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from transformers import LlavaNextConfig, LlavaNextForConditionalGeneration
 
+from ...layout import Plan
 from ..llava.model import LlavaVision
 from .layout import plan_anyres
 
@@ -12,8 +13,8 @@ class MitigatedLlavaNext(LlavaVision, LlavaNextForConditionalGeneration):
     base_model_type, config_class = "llava_next", LlavaNextConfig
     plan_images = staticmethod(plan_anyres)
 
-    def arrange(self, features: Tensor, cells: Tensor) -> Tensor:
+    def arrange(self, features: Tensor, patches: Tensor, plan: Plan | None = None) -> Tensor:
         newline = self.model.image_newline
         if newline.is_meta and not features.is_meta:
             raise ValueError("`model.image_newline` is offloaded. Give it a device of its own in `device_map`.")
-        return torch.cat([features.flatten(0, 1), newline[None].to(features)])[cells]
+        return torch.cat([features.flatten(0, 1), newline[None].to(features)])[patches]

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import GenerationMixin, LlamaModel, LlavaConfig, LlavaProcessor, PreTrainedModel
+from transformers import GenerationMixin, LlamaConfig, LlamaModel, LlavaConfig, LlavaProcessor, PreTrainedModel
 from transformers.image_transforms import to_pil_image
 from transformers.image_utils import make_flat_list_of_images
-from transformers.modeling_layers import GradientCheckpointingLayer
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, apply_rotary_pos_emb
 
 from ...attention import Step
 from ...model import MitigatedModel
@@ -19,8 +19,6 @@ from .vision import OwlAbstractor, OwlTower
 
 class Multiway(torch.nn.Module):
     """A module twice: for text, and for visual tokens."""
-
-    has_modalities = True
 
     def __init__(self, module: torch.nn.Module) -> None:
         super().__init__()
@@ -33,16 +31,26 @@ class Multiway(torch.nn.Module):
         return output
 
 
-class OwlDecoderLayer(GradientCheckpointingLayer):
-    def __init__(self, llama: Any) -> None:
-        super().__init__()
-        self.input_layernorm, self.self_attn = Multiway(llama.input_layernorm), llama.self_attn
-        self.post_attention_layernorm, self.mlp = Multiway(llama.post_attention_layernorm), llama.mlp
-        self.self_attn.k_proj, self.self_attn.v_proj = Multiway(self.self_attn.k_proj), Multiway(self.self_attn.v_proj)
+class OwlDecoderLayer(LlamaDecoderLayer):
+    """It projects for its attention, because the stock module cannot tell visual tokens from text."""
 
-    def forward(self, hidden: Tensor, position_embeddings: Any, step: Step, **_: Any) -> Tensor:
-        hidden = hidden + self.self_attn(self.input_layernorm(hidden, step.visual), position_embeddings, step)[0]
-        return hidden + self.mlp(self.post_attention_layernorm(hidden, step.visual))
+    def __init__(self, config: LlamaConfig, index: int) -> None:
+        super().__init__(config, index)
+        self.input_layernorm = Multiway(self.input_layernorm)
+        self.post_attention_layernorm = Multiway(self.post_attention_layernorm)
+        self.self_attn.k_proj = Multiway(self.self_attn.k_proj)
+        self.self_attn.v_proj = Multiway(self.self_attn.v_proj)
+
+    def forward(self, hidden: Tensor, position_embeddings: tuple[Tensor, Tensor], **options: Step) -> Tensor:
+        attention = self.self_attn
+        step = options.get("step")
+        visual = None if step is None or step.segments[0].generated else step.tokens.visual
+        normed = self.input_layernorm(hidden, visual)
+        projected = attention.q_proj(normed), attention.k_proj(normed, visual), attention.v_proj(normed, visual)
+        queries, keys, values = (part.unflatten(-1, (-1, attention.head_dim)).transpose(1, 2) for part in projected)
+        queries, keys = apply_rotary_pos_emb(queries, keys, *position_embeddings)
+        hidden = hidden + attention.o_proj(attention.attend(queries, keys, values, step).flatten(2))
+        return hidden + self.mlp(self.post_attention_layernorm(hidden, visual))
 
 
 class MplugOwl2Config(LlavaConfig):
@@ -70,7 +78,9 @@ class MplugOwl2(PreTrainedModel, GenerationMixin):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.model = LlamaModel._from_config(config.text_config)
-        self.model.layers = torch.nn.ModuleList(map(OwlDecoderLayer, self.model.layers))
+        self.model.layers = torch.nn.ModuleList(
+            OwlDecoderLayer(self.model.config, index) for index in range(len(self.model.layers))
+        )
         self.model.vision_model = OwlTower(config.vision_config)
         self.model.visual_abstractor = OwlAbstractor(config.abstractor, config.text_config.hidden_size)
         self.lm_head = torch.nn.Linear(config.text_config.hidden_size, config.text_config.vocab_size, bias=False)

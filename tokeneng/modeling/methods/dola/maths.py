@@ -5,6 +5,8 @@ import math
 from torch import Tensor
 
 from ...features.guidance import Guided
+from ...features.watching import WatchedStep, watch_layers
+from ...method import Call
 from ...settings import Depth
 from .settings import DolaSettings
 
@@ -17,10 +19,23 @@ def divergences(final: Tensor, early: Tensor) -> Tensor:
 
 class Dola(Guided):
     settings_class = DolaSettings
+    install = staticmethod(watch_layers)
 
     def __init__(self, settings: DolaSettings, depth: Depth, feature_layer: int) -> None:
         super().__init__(settings, depth, feature_layer)
-        self.taps = tuple(settings.layers or range(0, (depth.decoder + 1) // 2, 2))
+        self.early_layers = set(settings.layers or range(0, (depth.decoder + 1) // 2, 2))
+
+    def run_part(self, call: Call, rows: slice, columns: slice) -> Tensor:
+        early = {}
+
+        def keep(index: int, hidden: Tensor, _: object) -> None:
+            if index in self.early_layers:
+                early[index] = hidden[:, -1:]
+
+        step = WatchedStep(**vars(call.step(call.tokens.take(rows, columns))), enter=keep)
+        output = call.model.decode(step, call.hidden_states)
+        call.references = [states.to(output) for states in early.values()]
+        return output
 
     def score(self, logits: Tensor, references: Tensor) -> Tensor:
         final, early = logits.log_softmax(dim=-1)[:, None], references.log_softmax(dim=-1)

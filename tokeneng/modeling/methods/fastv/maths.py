@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor
 
-from ...decoder import ALL
-from ...features.pruning import Pruning, Row, find_question, prune
-from ...tokens import Tokens
+from ...features.pruning import Pruning, Row, find_question
+from ...tokens import ALL, Tokens
 from .settings import FastVSettings
 
 
 class FastV(Pruning):
     settings_class = FastVSettings
+    settings: FastVSettings
 
-    def rebuild(self, row: Row) -> tuple[Tokens, Tensor]:
-        question = find_question(row.tokens.visual[0], row.labelled)
-        quotas = torch.tensor([round(self.settings.ratio * len(picture.embeds)) for picture in row.pictures])
-        kept = prune(row, question & (question.cumsum(dim=0) == question.sum()), quotas)
-        return row.tokens.take(ALL, kept), kept
+    def question(self, visual: Tensor, labelled: Tensor) -> Tensor:
+        whole = find_question(visual, labelled)
+        return whole & (whole.cumsum(dim=0) == whole.sum())
+
+    def rebuild(self, row: Row, tokens: Tokens) -> tuple[Tokens, Tensor]:
+        kept = row.best(torch.tensor([round(self.settings.ratio * len(picture.embeds)) for picture in row.pictures]))
+        return tokens.take(ALL, kept), kept

@@ -28,6 +28,7 @@ def outliers(saliency: Tensor) -> Tensor:
 
 class Paint(Boost):
     settings_class = PaintSettings
+    settings: PaintSettings
 
     def __init__(self, settings: PaintSettings, depth: Depth, feature_layer: int) -> None:
         super().__init__(settings, depth, feature_layer)
@@ -39,8 +40,8 @@ class Paint(Boost):
         share = self.settings.summary_ratio
         summary = outliers(late) if share is None else top_share(late, share)
         kinds = torch.where(summary, 2, top_share(early, self.settings.ratio).long())
-        # A CLS token (in front) and newline tokens (cell -1) are no patches, and get no gain.
-        kinds = pad(pad(kinds, (picture.cells_per_crop - kinds.shape[1], 0)).flatten(), (0, 1))[picture.cells]
+        # A CLS token (in front) and newline tokens (patch -1) are no patches, and get no gain.
+        kinds = pad(pad(kinds, (picture.patches_per_crop - kinds.shape[1], 0)).flatten(), (0, 1))[picture.patches]
         return kinds == 1, kinds == 2
 
     def prepare(self, picture: Picture) -> dict[str, Tensor]:

@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from ...decoder import ALL
-from ...features.pruning import Pruning, Row, best_per_image, find_question, image_numbers, prune
-from ...tokens import Picture, Tokens
+from ...features.pruning import Pruning, Row, best_per_image
+from ...tokens import ALL, Picture, Tokens
 from .settings import SeeMeSettings
 
 
@@ -32,13 +31,14 @@ def refined_order(scores: Tensor, pool_images: Tensor, quotas: Tensor, images: T
 
 class SeeMe(Pruning):
     settings_class = SeeMeSettings
+    settings: SeeMeSettings
 
     def prepare(self, picture: Picture) -> dict[str, Tensor]:
         """How many tokens to keep, and (step 2) the pool with the token that each entry takes its position from."""
-        count = torch.ones_like(picture.cells, dtype=torch.float64).sum(dim=0, keepdim=True)
+        count = torch.ones_like(picture.patches, dtype=torch.float64).sum(dim=0, keepdim=True)
         notes = {"quota": (count * count.new_tensor(self.settings.ratio)).floor().long().clamp(min=1)}
         if self.settings.select:
-            patches = (picture.cells >= 0).nonzero()[:, 0].to(picture.embeds.device)
+            patches = (picture.patches >= 0).nonzero()[:, 0].to(picture.embeds.device)
             originals = picture.embeds[patches]
             pool, origins = merge_neighbors(originals, torch.sym_min(self.settings.neighbors, patches.shape[0] - 1))
             notes |= {"pool": pool, "pool_origins": patches[origins]}
@@ -46,20 +46,20 @@ class SeeMe(Pruning):
                 notes |= {"pool": torch.cat([originals, pool]), "pool_origins": torch.cat([patches, patches[origins]])}
         return notes
 
-    def rebuild(self, row: Row) -> tuple[Tokens, Tensor]:
-        notes, images = [self.prepare(picture) for picture in row.pictures], image_numbers(row)
-        question, quotas = find_question(row.tokens.visual[0], row.labelled), torch.cat([n["quota"] for n in notes])
-        kept = prune(row, question, quotas)  # Step 1.
+    def rebuild(self, row: Row, tokens: Tokens) -> tuple[Tokens, Tensor]:
+        notes = [self.prepare(picture) for picture in row.pictures]
+        kept = row.best(torch.cat([note["quota"] for note in notes]))  # Step 1.
         if not self.settings.select:
-            return row.tokens.take(ALL, kept), kept
-        origins = torch.cat([(images == i).nonzero()[:, 0][n["pool_origins"].to(kept)] for i, n in enumerate(notes)])
-        pool = torch.cat([n["pool"] for n in notes])[None].to(row.previous)
-        layout = row.tokens.take(ALL, origins)._replace(embeds=pool).join(row.tokens.take(ALL, kept))
+            return tokens.take(ALL, kept), kept
+
+        places = [(row.images == number).nonzero()[:, 0] for number in range(len(notes))]
+        origins = torch.cat([own[note["pool_origins"].to(kept)] for own, note in zip(places, notes, strict=True)])
+        pool = torch.cat([note["pool"] for note in notes])[None].to(tokens.embeds)
+        layout = tokens.take(ALL, origins)._replace(embeds=pool).join(tokens.take(ALL, kept))
+
         # Step 3. The question follows every pool, so where a pool stands before it does not change its scores.
-        with torch.no_grad():
-            asking = torch.cat([torch.zeros_like(origins, dtype=torch.bool), question[kept]])
-            scores = row.loop.decoder.layers[self.cut].self_attn.rank(row, "pruned", layout, asking)
-        order = refined_order(
-            scores, images[origins], torch.full_like(quotas, self.settings.select).to(kept), images, kept
-        )
+        asked = len(origins) + row.question[kept].nonzero()[:, 0]
+        scores = row.call.model.text_decoder.layers[self.cut].self_attn.rank(row, layout, asked)
+        quotas = kept.new_full((len(notes),), self.settings.select)
+        order = refined_order(scores, row.images[origins], quotas, row.images, kept)
         return layout.take(ALL, order), torch.cat([torch.full_like(origins, -1), kept])[order]

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...attention import Attention, attention_scores, fused_attention
+from ...attention import attention_scores, fused_attention
+from ...features.steering import SteeredAttention
 from ...method import Method
 from ...settings import Depth
 from ...tokens import Picture
@@ -20,10 +21,9 @@ def head_factors(query: Tensor, keys: Tensor, visual: Tensor, ratio: float, scal
     return torch.where(visual.any(dim=1)[:, None, None, None], factors, 1.0)
 
 
-class SpinAttention(Attention):
-    def steer(
-        self, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, gains: Tensor, settings: Any
-    ) -> Tensor:
+class SpinAttention(SteeredAttention):
+    @staticmethod
+    def steer(query: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None, gains: Tensor, settings: Any) -> Tensor:
         factors = head_factors(query, keys, gains, settings.ratio, settings.scale)
         return fused_attention(query, keys, values, mask) * factors.to(values.dtype)
 
@@ -34,7 +34,7 @@ class Spin(Method):
 
     def __init__(self, settings: SpinSettings, depth: Depth, feature_layer: int) -> None:
         super().__init__(settings, depth, feature_layer)
-        self.steered, self.steers_prompt = range(depth.decoder), True
+        self.steered = range(depth.decoder)
 
     def prepare(self, picture: Picture) -> dict[str, Tensor]:
-        return {"gains": torch.ones_like(picture.cells, dtype=torch.float32)}
+        return {"gains": torch.ones_like(picture.patches, dtype=torch.float32)}

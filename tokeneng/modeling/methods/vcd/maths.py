@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
-from ...features.guidance import Guided
+from ...features.contrast import Contrastive
+from ...images import ImageReading, show_pictures
+from ...layout import Plan
+from ...method import Call
 from ...settings import Depth
 from ...tokens import Picture, Tokens
 from .settings import VcdSettings
@@ -17,22 +20,29 @@ def diffuse(pixels: Tensor, step: int, seed: int) -> Tensor:
     return (signal.sqrt() * pixels.float() + (1 - signal).sqrt() * noise).to(pixels.dtype)
 
 
-class Vcd(Guided):
+class Vcd(Contrastive):
     settings_class = VcdSettings
+    settings: VcdSettings
 
     def __init__(self, settings: VcdSettings, depth: Depth, feature_layer: int) -> None:
         super().__init__(settings, depth, feature_layer)
-        self.contrasts, self.cutoff = True, settings.beta
+        self.cutoff = settings.beta
 
-    def distort(self, pixels: Tensor) -> Tensor:
-        return diffuse(pixels, self.settings.noise_step, self.settings.seed)
+    def complete(self, model: ImageReading, pictures: list[Picture], pixels: list[Tensor], plans: list[Plan]) -> None:
+        if not pictures:
+            return
+        noised = diffuse(torch.cat(pixels), self.settings.noise_step, self.settings.seed)
+        copies = model.encode_images(list(noised.split([len(one) for one in pixels])), plans, ())
+        for picture, copy in zip(pictures, copies, strict=True):
+            picture.distorted = self.settings, copy
 
     def can_use(self, picture: Picture) -> bool:
-        return picture.distorted is not None and picture.distorted_by == self.settings
+        return picture.distorted is not None and picture.distorted[0] == self.settings
 
-    def contrast(self, tokens: Tokens, pictures: list[Picture]) -> Tokens:
-        noised = torch.cat([picture.distorted for picture in pictures if picture.distorted is not None])
-        return tokens._replace(embeds=tokens.embeds.masked_scatter(tokens.visual[..., None], noised.to(tokens.embeds)))
+    def contrast(self, call: Call) -> Tokens:
+        numbers = [number for row in call.tokens.images for number in row[row >= 0].unique_consecutive()]
+        noised = [pair[1] for number in numbers if (pair := call.request.pictures[number].distorted)]
+        return show_pictures(call.tokens, noised) if noised else call.tokens
 
     def score(self, logits: Tensor, references: Tensor) -> Tensor:
         return (1 + self.settings.alpha) * logits - self.settings.alpha * references[:, 0]
