@@ -16,13 +16,16 @@ from support import Case
 import tokeneng
 from tokeneng.cards import catalog
 
-PAIRS = [
+EXPORTABLE = [
     (family, method)
     for family, config in tiny.FAMILIES.items()
     for method in tiny.METHODS
     if not catalog.refusal(method, config["model_type"], "torch")
-    and (family != "smolvlm" or method in ("paint", "seeme"))  # It shares all its code with idefics3.
 ]
+# The other pairs share all their code with these, and are only compared with the plain maths.
+FEWER = {"smolvlm": ("paint", "seeme"), "qwen3_5": ("paint", "vcd"), "qwen3_vl": ("paint", "seeme", "vcd")}
+FEWER = dict.fromkeys(tiny.NEWER, ("paint", "seeme")) | FEWER
+PAIRS = [(family, method) for family, method in EXPORTABLE if method in FEWER.get(family, tiny.METHODS)]
 
 
 @pytest.fixture(scope="session")
@@ -46,6 +49,11 @@ def make_case(source, tmp_path_factory):
 @pytest.fixture(params=PAIRS, ids="+".join)
 def case(request, make_case):
     """The matrix: methods on families."""
+    return make_case(*request.param)
+
+
+@pytest.fixture(params=EXPORTABLE, ids="+".join)
+def any_case(request, make_case):
     return make_case(*request.param)
 
 

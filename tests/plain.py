@@ -1,11 +1,25 @@
 """Each method in its plainest form: one row, no cache, whole attention matrices, and the stock model's modules."""
 
 import math
+import re
+import sys
 from dataclasses import dataclass
+from functools import partial
+from unittest.mock import patch
 
 import torch
-from torch.nn.functional import avg_pool2d, cosine_similarity, kl_div
+from tiny import image_mark
+from torch.nn.functional import avg_pool2d, cosine_similarity, interpolate, kl_div
+from transformers import AttentionInterface
 from transformers.models.llama.modeling_llama import apply_rotary_pos_emb
+
+
+def plain_attention(module, q, k, v, _, scaling, mix, **__):
+    k, v = (part[0].repeat_interleave(q.shape[1] // part.shape[1], 0) for part in (k, v))
+    return mix(q[0] @ k.transpose(1, 2) * scaling, v).transpose(0, 1)[None], None
+
+
+AttentionInterface.register("plain", plain_attention)
 
 
 @dataclass
@@ -15,6 +29,7 @@ class Seen:
     embeds: torch.Tensor
     attentions: list  # By vision layer, (crops, heads, keys, keys).
     inputs: dict
+    deep: list  # Qwen3-VL's features for its first decoder layers.
 
 
 class Plain:
@@ -22,34 +37,72 @@ class Plain:
         self.stock, self.processor, self.method, self.settings = stock, processor, method, settings
         self.config, self.decoder = stock.config, stock.get_decoder()
         self.depth = len(self.decoder.layers)
+        self.family = getattr(stock, "base_model_type", self.config.model_type)
+        self.axes = self.deep = None  # For the sequence at hand, by column.
 
-    def image_inputs(self, image):
-        return dict(self.processor(text=[str(self.processor.image_token)], images=[[image]], return_tensors="pt"))
+    def image_inputs(self, image, copies=1):
+        text = image_mark(self.processor, self.family) * copies
+        return dict(self.processor(text=[text], images=[[image] * copies], return_tensors="pt"))
 
     def see(self, inputs):
-        attentions, embeds = [], []
-        towers = [m for name, m in self.stock.named_modules() if "vision" in name and name.endswith("self_attn")]
+        attentions, embeds, deep = [], [], []
+
+        def keep_qwens(module, args, options):
+            """Its tower returns no attention, and some layers attend within windows."""
+            q, k, _ = module.qkv(args[0]).view(len(args[0]), 3, module.num_heads, -1).unbind(1)
+            rotate = sys.modules[type(module).__module__].apply_rotary_pos_emb_vision
+            q, k = rotate(q, k, *options["position_embeddings"])
+            window = torch.repeat_interleave(options["cu_seqlens"].diff())
+            scores = torch.einsum("qhd,khd->hqk", q, k) * module.scaling
+            attentions.append(scores.masked_fill(window[:, None] != window, -math.inf).softmax(-1)[None])
+
+        modules = dict(self.stock.named_modules())
+        towers = [m for name, m in modules.items() if "vision" in name and re.search(r"(self_attn|\d.attention)$", name)]
         hooks = [m.register_forward_hook(lambda _, __, output: attentions.append(output[1])) for m in towers]
+        for name, module in modules.items():
+            if "visual.blocks" in name and name.endswith(".attn"):
+                hooks.append(module.register_forward_pre_hook(keep_qwens, with_kwargs=True))
+            if name.rpartition(".")[0].endswith("deepstack_merger_list"):
+                hooks.append(module.register_forward_hook(lambda _, __, output: deep.append(output)))
         hooks.append(self.decoder.layers[0].input_layernorm.register_forward_pre_hook(lambda _, a: embeds.append(a[0])))
         self.stock(**inputs)
         for hook in hooks:
             hook.remove()
-        return Seen(embeds[0][inputs["input_ids"] == self.config.image_token_id], attentions, inputs)
+        own = embeds[0][inputs["input_ids"] == self.config.image_token_id]
+        if int(inputs.get("batch_num_images", [1])[0]) == 2:  # One of two copies.
+            return Seen(own[: len(own) // 2], [attention[:1] for attention in attentions], inputs, deep)
+        return Seen(own, attentions, inputs, deep)
 
     def spread(self, seen, per_patch):
         """Values (crops, patches) for each of the image's tokens; 0 where a token is no patch."""
-        if self.config.model_type == "llava_next":
+        if self.family == "llava_next":
             pack = self.stock.model.pack_image_features
             packed = pack([per_patch[..., None]], seen.inputs["image_sizes"], "default", image_newline=torch.zeros(1))
             return packed[0][0][:, 0]
+        if self.family == "llava_onevision":
+            nearest = partial(interpolate, mode="nearest-exact")
+            with patch("torch.nn.functional.interpolate", lambda values, size, mode: nearest(values, size)):
+                arguments = (seen.inputs["image_sizes"], torch.zeros(1), self.config.vision_aspect_ratio)
+                return self.stock.model.pack_image_features([per_patch[..., None]], *arguments)[0][0][:, 0]
         return torch.cat([torch.zeros(len(seen.embeds) - per_patch.numel()), per_patch.flatten()])
 
-    def saliency(self, attention):
-        if self.config.vision_config.model_type == "clip_vision_model":
-            return attention[:, :, 0, 1:].mean(1)
-        received = attention.mean((1, 2))
+    def saliency(self, seen, layer):
+        attention, tower = seen.attentions[layer], self.config.vision_config.model_type
+        has_cls = tower in ("clip_vision_model", "internvl_vision")
+        received = attention[:, :, 0, 1:].mean(1) if has_cls else attention.mean((1, 2))
+        if self.family.startswith("qwen"):  # The patches of a block follow each other.
+            merged = received.view(1, -1, 4).mean(2)
+            return merged[:, self.window_order(seen)] if self.family == "qwen2_5_vl" else merged
         side = math.isqrt(received.shape[1])
-        return avg_pool2d(received.view(-1, 1, side, side), getattr(self.config, "scale_factor", 1)).flatten(1)
+        block = 2 if self.family in ("gemma3", "internvl") else getattr(self.config, "scale_factor", 1)
+        return avg_pool2d(received.view(-1, 1, side, side), block).flatten(1)
+
+    def window_order(self, seen):
+        """Windows are 2 by 2 tokens."""
+        _, height, width = (seen.inputs["image_grid_thw"][0] // 2).tolist()
+        places = [(y, x) for y in range(height) for x in range(width)]
+        in_tower = sorted(places, key=lambda place: (place[0] // 2, place[1] // 2, *place))
+        return [in_tower.index(place) for place in places]
 
     def gains(self, seen):
         s = self.settings
@@ -57,8 +110,8 @@ class Plain:
             return torch.full((len(seen.embeds),), s["alpha"])
         feeding = getattr(self.config, "vision_feature_layer", -1)
         feeding = max(feeding) if isinstance(feeding, list) else feeding
-        early = self.saliency(seen.attentions[0])
-        late = self.saliency(seen.attentions[feeding if s["summary_layer"] is None else s["summary_layer"]])
+        early = self.saliency(seen, 0)
+        late = self.saliency(seen, feeding if s["summary_layer"] is None else s["summary_layer"])
         gains = torch.zeros_like(early)
         for crop, patches in enumerate(late):
             gains[crop, early[crop].argsort(descending=True)[: math.floor(s["ratio"] * len(patches))]] = s["alpha"]
@@ -71,35 +124,57 @@ class Plain:
 
     def layer(self, index, hidden, positions, visual, boost=None, spin=()):
         """One layer's output and attention probabilities. `boost` is (queries, keys); `spin` lists queries."""
-        layer, count = self.decoder.layers[index], len(hidden)
-        attention, heads = layer.self_attn, self.config.text_config.num_attention_heads
+        layer, text, found = self.decoder.layers[index], self.config.text_config, []
+        kind = getattr(text, "layer_types", None) and text.layer_types[index]
+        allowed = torch.ones(len(hidden), len(hidden)).tril().bool()
+        if self.family == "gemma3":
+            run = (~visual).cumsum(0)
+            allowed |= visual & visual[:, None] & (run == run[:, None])
+        if text.model_type == "mistral" or kind == "sliding_attention":
+            allowed &= positions[:, None] - positions < text.sliding_window
 
+        def mix(scores, values):
+            if boost is not None:
+                scores = scores + boost * scores.abs()
+            found.append(scores.masked_fill(~allowed, -math.inf).softmax(-1))
+            mixed = found[0] @ values
+            for row in spin:
+                if visual[: row + 1].any():
+                    order = scores[:, row, : row + 1][:, visual[: row + 1]].sum(1).argsort(descending=True)
+                    mixed[order[math.floor(self.settings["ratio"] * len(scores)) :], row] *= self.settings["scale"]
+            return mixed
+
+        ids = positions[None]
+        if self.family.startswith("qwen"):
+            ids = self.axes[:, :, positions] if visual.any() else ids.expand(3, 1, -1)
+        rotary = self.decoder.rotary_emb(hidden, ids, *[kind] * (self.family == "gemma3"))
+        if self.family == "mplug_owl2":
+            return self.owl_layer(layer, hidden, rotary, visual, mix), found[0]
+        with patch.object(self.decoder.config, "_attn_implementation_internal", "plain"):
+            output = layer(hidden[None], position_embeddings=rotary, mix=mix)[0]
+        if visual.any() and index < len(self.deep):
+            output = output + self.deep[index][positions]
+        return output, found[0] if found else None
+
+    def owl_layer(self, layer, hidden, rotary, visual, mix):
         def call(module, x):
             if hasattr(module, "multiway"):
                 return torch.stack([module.multiway[int(flag)](row) for row, flag in zip(x, visual, strict=True)])
             return module(x)
 
-        normed = call(layer.input_layernorm, hidden)
+        attention, normed = layer.self_attn, call(layer.input_layernorm, hidden)
         q, k, v = (
-            call(p, normed).view(1, count, -1, attention.head_dim).transpose(1, 2)
+            call(p, normed).view(1, len(hidden), -1, attention.head_dim).transpose(1, 2)
             for p in (attention.q_proj, attention.k_proj, attention.v_proj)
         )
-        q, k = apply_rotary_pos_emb(q, k, *self.decoder.rotary_emb(v, positions[None]))
-        k, v = (part[0].repeat_interleave(heads // part.shape[1], 0) for part in (k, v))
-        scores = q[0] @ k.transpose(1, 2) / math.sqrt(attention.head_dim)
-        if boost is not None:
-            scores = scores + boost * scores.abs()
-        allowed = torch.ones(count, count).tril().bool()
-        if self.config.text_config.model_type == "mistral":
-            allowed &= positions[:, None] - positions < self.config.text_config.sliding_window
-        probabilities = scores.masked_fill(~allowed, -math.inf).softmax(-1)
-        mixed = probabilities @ v
-        for row in spin:
-            if visual[: row + 1].any():
-                order = scores[:, row, : row + 1][:, visual[: row + 1]].sum(1).argsort(descending=True)
-                mixed[order[math.floor(self.settings["ratio"] * heads) :], row] *= self.settings["scale"]
-        hidden = hidden + attention.o_proj(mixed.transpose(0, 1).flatten(1))
-        return hidden + layer.mlp(call(layer.post_attention_layernorm, hidden)), probabilities
+        mixed, _ = plain_attention(attention, *apply_rotary_pos_emb(q, k, *rotary), v, None, q.shape[-1] ** -0.5, mix)
+        hidden = hidden + attention.o_proj(mixed[0].flatten(1))
+        return hidden + layer.mlp(call(layer.post_attention_layernorm, hidden))
+
+    def show(self, hidden, visual, seen):
+        hidden[visual] = torch.cat([one.embeds for one in seen])
+        levels = zip(*(one.deep for one in seen), strict=True)
+        self.deep = [torch.zeros_like(hidden).index_put((visual,), torch.cat(level)) for level in levels]
 
     def logits(self, hidden):
         return self.stock.lm_head(self.decoder.norm(hidden[-1]))
@@ -112,10 +187,10 @@ class Plain:
 
     def pool(self, seen):
         """SeeMe's step 2, as (vector, token it takes its position from)."""
-        patch = torch.ones(len(seen.embeds))
-        if self.config.model_type == "llava_next":
-            patch = self.spread(seen, torch.ones_like(self.saliency(seen.attentions[0])))
-        z, members = seen.embeds, patch.nonzero()[:, 0].tolist()
+        is_patch = torch.ones(len(seen.embeds))
+        if self.family in ("llava_next", "llava_onevision"):
+            is_patch = self.spread(seen, torch.ones_like(self.saliency(seen, 0)))
+        z, members = seen.embeds, is_patch.nonzero()[:, 0].tolist()
         pool = [(z[i], i) for i in members] if self.settings["pool_originals"] else []
         for i in members:
             cosines = cosine_similarity(z[i][None], z).tolist()
@@ -172,18 +247,23 @@ class Plain:
         ]
         signal = math.prod(1 - rate for rate in rates)
         pixels = [one.inputs["pixel_values"] for one in seen]
+        pixels = [p[:1] if len(p) == 2 and self.family == "llava_onevision" else p for p in pixels]
         noise = torch.randn(
             sum(p.numel() for p in pixels), generator=torch.Generator().manual_seed(self.settings["seed"])
         )
         for one, p, e in zip(seen, pixels, noise.split([p.numel() for p in pixels]), strict=True):
-            yield self.see(one.inputs | {"pixel_values": signal**0.5 * p + (1 - signal) ** 0.5 * e.view_as(p)}).embeds
+            noised = signal**0.5 * p + (1 - signal) ** 0.5 * e.view_as(p)
+            yield self.see(one.inputs | {"pixel_values": noised.expand_as(one.inputs["pixel_values"])})
 
     def scores(self, ids, seen, prompts):
         """The scores of the token after `ids`. `prompts` are the spans that were not generated."""
         s, visual, hidden = self.settings, ids == self.config.image_token_id, self.decoder.embed_tokens(ids)
         if not seen:
             return self.logits(self.states(hidden, visual)[-1])
-        hidden[visual] = torch.cat([one.embeds for one in seen])
+        self.show(hidden, visual, seen)
+        if self.family.startswith("qwen"):
+            grids = torch.cat([one.inputs["image_grid_thw"] for one in seen])
+            self.axes = self.stock.model.get_rope_index(ids[None], visual[None].int(), grids)[0]
         columns = visual.nonzero()[:, 0].split([len(one.embeds) for one in seen])
         images = [(one, own.tolist()) for one, own in zip(seen, columns, strict=True)]
         if self.method in ("seeme", "fastv"):
@@ -207,7 +287,7 @@ class Plain:
             logits = self.logits(states[-1])
         if self.method == "vcd":
             turns = [[one for one, own in images if a <= own[0] < b] for a, b in prompts]
-            hidden[visual] = torch.cat([embeds for turn in turns for embeds in self.noised(turn)])
+            self.show(hidden, visual, [one for turn in turns for one in self.noised(turn)])
             scores = (1 + s["alpha"]) * logits - s["alpha"] * self.logits(self.states(hidden, visual)[-1])
         if self.method == "dola":
             p, early = logits.log_softmax(-1), [self.stock.lm_head(states[j][-1]).log_softmax(-1) for j in s["layers"]]
@@ -221,4 +301,6 @@ class Plain:
     def follow(self, sequence, images, prompts):
         """The scores for each token that `sequence` has after its last prompt."""
         seen = [self.see(self.image_inputs(image)) for image in images]
+        if sum(len(one.embeds) for one in seen) != (sequence == self.config.image_token_id).sum():
+            seen = [self.see(self.image_inputs(image, 2)) for image in images]  # OneVision tiles only a lone image.
         return torch.stack([self.scores(sequence[:end], seen, prompts) for end in range(prompts[-1][1], len(sequence))])

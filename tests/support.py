@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from click.testing import CliRunner
 from plain import Plain
-from tiny import photo
+from tiny import image_mark, photo
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from tokeneng.cli import main
@@ -32,6 +32,13 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 def scores(output, row=0):
     return torch.stack(output.scores)[:, row]
+
+
+def with_ids(inputs, ids, model):
+    """A processor's outputs, for a longer sequence with the same images."""
+    visual = (ids == model.config.image_token_id).long()
+    kinds = {name: visual for name in inputs if name.endswith("token_type_ids")}
+    return inputs | kinds | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
 
 
 def cache_of(output):
@@ -72,6 +79,7 @@ class Case:
         self.source, self.folder, self.model = source, folder, load(folder)
         self.processor = AutoProcessor.from_pretrained(folder, trust_remote_code=True)
         self.settings = self.model.config.mitigation
+        self.family = self.model.base_model_type
         self.method = self.settings["method"]
 
     @functools.cached_property
@@ -88,7 +96,8 @@ class Case:
         return Plain(self.stock, self.processor, self.method, self.settings | settings)
 
     def encode(self, *rows, **options):
-        texts = [f"USER: {str(self.processor.image_token) * len(images)}\n{text} ASSISTANT:" for text, images in rows]
+        mark = image_mark(self.processor, self.family)
+        texts = [f"USER: {mark * len(images)}\n{text} ASSISTANT:" for text, images in rows]
         images = [images for _, images in rows] if any(images for _, images in rows) else None
         return dict(self.processor(text=texts, images=images, padding=True, return_tensors="pt", **options))
 

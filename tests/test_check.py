@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from support import assert_close, assert_refused, cache_of, cli, load, python
+from support import assert_close, assert_refused, cache_of, cli, load, python, with_ids
 from tiny import FAMILIES, METHODS, photo
 from transformers import TextStreamer
 
@@ -76,7 +76,7 @@ def stock_answers(case, inputs):
 @torch.no_grad()
 def logits_after(model, inputs, tokens):
     ids = torch.cat([inputs["input_ids"], torch.tensor([tokens], dtype=torch.long)], dim=1)
-    return model(**inputs | {"input_ids": ids, "attention_mask": torch.ones_like(ids)}).logits[0, -len(tokens) - 1 :]
+    return model(**with_ids(inputs, ids, model)).logits[0, -len(tokens) - 1 :]
 
 
 def glimpse_odds(case, image):

@@ -18,6 +18,7 @@ SCRIPTS = [
     "मेज़ पर एक बिल्ली बैठी है। ",
     "На столе сидит белая кошка. ",
     "میز پر ایک بلی بیٹھی ہے۔ ",
+    "2 dogs are on the grass. ",
     "¡Hay un gato en la mesa! ",
 ]
 ANSWERS = [
@@ -43,6 +44,8 @@ ANSWERS = [
         (f"- a list\n\nIt is so: {SAID} {SAID} {SAID} x", f"- a list\n\nIt is so: {SAID} {SAID} {SAID}"),
         ("There is a cat" + " and a white cat" * 6, "There is a cat" + " and a white cat" * 6),
         ("มีแมวสีขาวอยู่บนโต๊ะไม้ " * 4, "มีแมวสีขาวอยู่บนโต๊ะไม้ " * 4),
+        (f"**Note** {SAID} " + f"{SAID} " * 3, f"**Note** {SAID} {SAID} {SAID}"),
+        ("The dog is on the grass\n" * 9, ("The dog is on the grass\n" * 3).strip()),
         ("It is about 3. It is about 3. Yes", "It is about 3. It is about 3."),
     ],
 )
@@ -63,6 +66,8 @@ def test_repeats(text, kept):
         f"Yes. {SAID} No. {SAID}",
         *("".join(form.format(n=n, said=SAID) for n in range(1, 7)) for form in ANSWERS),
         "".join(f"The {verse} goes by.\nAnd so the river runs.\nAnd so the day is done.\n\n" for verse in "abcd"),
+        "The flag of the U.S. is here. The flag of the U.S. Navy is there.",
+        "Bob," + "N/A," * 25,
         "Tea is $3.99. Jam is $4.99. Ham is $5.99. Rye is $6.99.",
         "Tea $3.99\nJam $3.99\nHam $3.99\nRye $3.99\n",
         "Tea\nSold out.\nJam\nSold out.\nHam\nSold out.\nRye\nSold out.",

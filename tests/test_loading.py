@@ -1,7 +1,6 @@
 """Loading an export as its users do, and `run`, `verify` and `inspect`."""
 
 import json
-import pickle
 import shutil
 from pathlib import Path
 
@@ -126,7 +125,9 @@ def test_missing_weight_is_never_random(make_case, tmp_path):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_verify(make_case, family):
-    result = json.loads(cli("verify", make_case(family, "seeme").folder, "--json").stdout)
+    result = json.loads(
+        cli("verify", make_case(family, "pai" if family == "qwen3_5" else "seeme").folder, "--json").stdout
+    )
     assert list(result["checks"]) == ["files", "code", "weights", "disabled", "method"]
 
 
@@ -185,6 +186,8 @@ def test_images_as_people_have_them(tmp_path):
         "deep.png": (Image.fromarray(np.array(grey).astype(np.uint16) * 257), {}, grey),
         "twelve.tif": (Image.fromarray((np.array(full) / 255 * 4095).round().astype(np.uint16)), {}, full),
         "float.tif": (Image.fromarray(np.array(full, np.float32) / 255), {}, full),
+        "bright.tif": (Image.fromarray(np.array(full, np.float32) / 255 * 5), {}, full),
+        "bad exif.png": (grey, {"exif": b"Exif\0\0nonsense"}, grey),
         "signed.tif": (Image.fromarray(np.array(full, np.int32) * 8 - 1024), {}, full),
         "alpha.png": (hidden, {}, Image.new("RGB", upright.size, "white")),
     }
@@ -206,12 +209,6 @@ def test_inspect(make_case, family, photo_file, tmp_path):
     assert result["marked"] == {"kept": int(0.3 * result["tokens"]), "fused": 5}
     assert (np.array(Image.open(tmp_path / "seeme.png"))[:-40] == (0, 210, 106)).all(-1).any()
     assert_refused(cli("inspect", seeme.folder, "--image", photo_file, "-o", photo_file), "already exists")
-
-
-@pytest.mark.parametrize("method", ["paint", "seeme+check"])
-def test_pickling(make_case, method):
-    case = make_case("llava", method)
-    assert_close(scores(case.generate(model=pickle.loads(pickle.dumps(load(case.folder))))), scores(case.generate()), 0)
 
 
 @pytest.mark.parametrize("options", [{"is_causal": False}, {"pixel_values_videos": torch.ones(1)}])

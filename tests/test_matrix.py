@@ -2,23 +2,24 @@
 
 import copy
 import logging
+import pickle
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from support import ONE, ROWS, STEPS, assert_close, cache_of, load, scores
+from support import ONE, ROWS, STEPS, assert_close, cache_of, load, scores, with_ids
 from tiny import photo
 from transformers import DynamicCache, StaticCache, TextIteratorStreamer
 
-VISION_MODULES = ["model.vision_tower", "model.vision_model", "model.multi_modal_projector", "model.visual_abstractor"]
+VISION_MODULES = ["model.vision_tower", "model.vision_model", "model.multi_modal_projector", "model.visual"]
 
 
-def test_greedy(case):
+def test_greedy(any_case):
     for row in ROWS:
-        output = case.generate(row)
-        assert_close(scores(output), case.expected(output.sequences[0], row))
+        output = any_case.generate(row)
+        assert_close(scores(output), any_case.expected(output.sequences[0], row))
 
 
 def test_disabled(case):
@@ -87,12 +88,14 @@ def test_second_turn(case, first, new_images):
     ids, start = torch.cat([turn.sequences, extra["input_ids"]], dim=1), turn.sequences.shape[1] - 1
     images, inputs = first[1] + new_images, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     everything = case.encode(("", images))
-    for pixels in (extra, everything):
+    resendable = not (case.family == "llava_onevision" and len(images) > 1)  # It tiles only an image that is alone.
+    for pixels in (extra, everything)[: 1 + resendable]:
         output = case.model.generate(**pixels | inputs, past_key_values=copy.deepcopy(cache_of(turn)), **STEPS)
         prompts = [(0, start - 4), (start, ids.shape[1])]
         assert_close(scores(output), case.plain().follow(output.sequences[0], images, prompts))
-    resent = case.model.generate(**everything | inputs, **STEPS)
-    assert_close(scores(resent), case.plain().follow(resent.sequences[0], images, [(0, ids.shape[1])]))
+    if resendable:
+        resent = case.model.generate(**everything | inputs, **STEPS)
+        assert_close(scores(resent), case.plain().follow(resent.sequences[0], images, [(0, ids.shape[1])]))
 
 
 def test_batched_second_turn(case):
@@ -107,6 +110,10 @@ def test_batched_second_turn(case):
         ids, mask = torch.cat([turn.sequences, extra], 1), torch.cat([inputs["attention_mask"], answered, extra > 0], 1)
         return case.model.generate(ids, attention_mask=mask, past_key_values=cache_of(turn), **STEPS)
 
+    if case.model.is_recurrent:
+        with pytest.raises(ValueError, match="cannot forget the padding"):
+            second_turn([ONE, ROWS[2]], [2, 5])
+        return
     batch = second_turn([ONE, ROWS[2]], [2, 5])
     assert_close(scores(batch, 1), scores(second_turn([ROWS[2]], [5])))
     # The short answer's last token is in the cache as a generated one.
@@ -156,7 +163,7 @@ def test_labels(case):
         dropped = (results[0] == 0).all(-1)[: prompt.shape[1]]
         assert dropped.any() and (prompt[0, dropped] == case.model.config.image_token_id).all()
     else:
-        assert_close(results[0], case.stock(**inputs | {"input_ids": ids, "attention_mask": None}).logits[0, :-2])
+        assert_close(results[0], case.stock(**with_ids(inputs, ids, case.model)).logits[0, :-2])
 
 
 def test_right_padded_training_batch(case):
@@ -167,7 +174,22 @@ def test_right_padded_training_batch(case):
         real = inputs["attention_mask"][index].bool()
         assert_close(output.logits[index, real], case.model(**case.encode(row)).logits[0])
     output.logits.square().mean().backward()
-    assert model.text_decoder.layers[0].self_attn.q_proj.weight.grad.abs().sum() > 0
+    assert model.text_decoder.layers[1].self_attn.q_proj.weight.grad.abs().sum() > 0
+
+
+def test_inner_model(case):
+    inputs = case.encode(*ROWS)
+    model = copy.deepcopy(case.model)
+    if case.family == "mplug_owl2":  # Its `model` is the decoder itself.
+        with pytest.raises(ValueError, match="The decoder alone"):
+            model.model(inputs["input_ids"])
+    else:
+        assert_close(model.lm_head(model.model(**inputs).last_hidden_state), case.model(**inputs).logits)
+
+
+def test_pickling(case):
+    model = pickle.loads(pickle.dumps(load(case.folder)))
+    assert_close(scores(case.generate(model=model)), scores(case.generate()), 0)
 
 
 def test_own_decoding_loop(llava_case):
@@ -197,8 +219,17 @@ def test_eager_and_sdpa(case):
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 def test_half_precision(case, dtype):
     output = case.generate(*ROWS, model=load(case.folder, dtype=dtype), output_logits=True)
-    assert torch.stack(output.logits).isfinite().all() and not torch.stack(output.scores).isnan().any()
-    assert_close(output.logits[0][1], case.generate(ROWS[1], output_logits=True).logits[0][0], 0.3)
+    assert not torch.stack(output.scores).isnan().any()
+
+    def follow(ids, given):
+        return torch.full_like(given, -1e4).scatter(1, output.sequences[:, ids.shape[1], None], 0)
+
+    exact = case.generate(*ROWS, output_logits=True, logits_processor=[follow])
+    errors = (torch.stack(output.logits) - torch.stack(exact.logits)).square().mean(dim=(0, 2)).sqrt()
+    limits = torch.full((3,), 0.08 if dtype == torch.bfloat16 else 0.01)
+    if case.method in ("seeme", "fastv", "spin", "paint"):  # Rounding can change which tokens or heads are chosen.
+        limits[[0, 2]] = 0.5
+    assert (errors < limits * torch.stack(exact.logits).std()).all(), errors
 
 
 def test_offloading(case, tmp_path):
@@ -214,7 +245,7 @@ def test_bitsandbytes(case, bits):
 
     config = BitsAndBytesConfig(**{f"load_in_{bits}bit": True}, llm_int8_skip_modules=["lm_head", *VISION_MODULES])
     model = load(case.folder, quantization_config=config, device_map="cpu")
-    assert f"{bits}bit" in type(model.text_decoder.layers[0].self_attn.q_proj).__name__
+    assert f"{bits}bit" in type(model.text_decoder.layers[1].self_attn.q_proj).__name__
     output = case.generate(model=model, output_logits=True)
     with model.mitigation_disabled(), torch.no_grad():
         base = case.generate(model=model, output_logits=True)
@@ -334,9 +365,32 @@ REFUSED = {
 }
 
 
+MESSAGES = {
+    "disabled-cache": "filled without the mitigation",
+    "no-pictures": "`pictures` do not match",
+    "prefill_chunk_size": "reads a prompt whole",
+    "assistant_model": "cannot follow assisted_generation",
+    "prompt_lookup_num_tokens": "cannot follow assisted_generation",
+    "inputs_embeds": "cannot follow `inputs_embeds`",
+    "inputs_embeds-forward": "cannot follow `inputs_embeds`",
+    "flex_attention": "does not support .*flex",
+    "flash_attention_2": "does not support Flash Attention",
+    "quantized": "'dynamic' or 'static' only",
+    "paged": "custom or paged decoding",
+    "custom_generate": "custom or paged decoding",
+    "guidance_scale": "reads a prompt whole",
+    "decoder": "The decoder alone would skip",
+    "crop": "cannot be cropped",
+    "stock-cache": "filled without the mitigation",
+    "4D-mask": "Pass a 2D `attention_mask`",
+    "packed-rows": "`position_ids` start again",
+    "missing-image": "image tokens, but its images give 0",
+}
+
+
 @pytest.mark.parametrize("use", REFUSED)
 def test_refused(llava_case, use):
-    with pytest.raises(ValueError, match="mitigat|does not support|image tokens|position_ids"):
+    with pytest.raises(ValueError, match=MESSAGES[use]):
         REFUSED[use](llava_case, llava_case.encode(ONE))
 
 

@@ -67,6 +67,13 @@ A [stop sign] and two [fire hydrants] line the street.
 A [skier] in a red [jacket] stands on [skis].
 A small [kitten] faces the [window].
 The kitchen features a [stove] and a [refrigerator].
+"A [dog] and a [horse] in a field."
+A [cat] and [dog] play.
+A mother [elephant] and her baby.
+The [cat]'s fur is a bright orange.
+A zebra crossing lies ahead.
+The [tree] bears [fruit].
+A Ford Mustang is parked.
 A [person] is about to board the [plane].
 """
 

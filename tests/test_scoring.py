@@ -148,6 +148,9 @@ def test_questions_as_people_save_them(tmp_path, text):
         '{"a.jpg": {"cat": 1, "dog": 2, "fire pit": true, "car": 0}, "b.jpg": null}',
         '{"a.jpg": [{"label": "cat", "box": [1, 2]}, {"label": "dog"}, {"label": "fire pit"}], "b.jpg": []}',
         'image,Object 1,Object 2,Object 3,note\n="a.jpg",cat,dog,fire\xa0pit,x\nb.jpg,N/A,-,,y\n',
+        "image,prompt,objects\na.jpg,Hi,['cat' 'dog' 'fire pit']\nb.jpg,Hi,\"{'cat': 0}\"\n",
+        'image,object_0,object_1\na.jpg,"cat, no car, dog",fire pit\nb.jpg,,\n',
+        "image,object,present\na.jpg,cat,x\na.jpg,dog,x\na.jpg,fire pit,yes\nb.jpg,dog,\nb.jpg,cat,no\n",
         "image,object,count\na.jpg,cat,1\na.jpg,dog,2\na.jpg,fire pit,1\nb.jpg,dog,0\n",
     ],
 )
@@ -240,7 +243,7 @@ def test_results_as_harnesses_write_them(score_rows, harness):
     assert score_rows(HARNESSES[harness]) == score_rows(HARNESSES[harness], benchmark="custom") == 25
     if harness == "VLMEvalKit":
         assert score_rows(HARNESSES[harness], name="answers.xlsx") == 25
-    if harness in ("LLaVA", "PAI", "lmms-eval"):
+    if harness in ("VLMEvalKit", "LLaVA", "PAI", "lmms-eval"):
         assert score_rows(HARNESSES[harness], order=-1) == 25
 
 
@@ -249,6 +252,9 @@ def test_results_as_harnesses_write_them(score_rows, harness):
     [
         (lambda n, i, q, label, r: {"id": n, "answer": label, "text": r}, "`answer` and `text`"),
         (lambda n, i, q, label, r: {"id": n, "answer": label, "my_model": r}, "`answer` and `my_model`"),
+        (lambda n, i, q, label, r: {"id": n, "answer": label, "result": "There is none."}, "`answer` and `result`"),
+        (lambda n, i, q, label, r: {"id": n, "text": f"{q} Be brief.", "result": r}, "`text` and `result`"),
+        (lambda n, i, q, label, r: {"id": n, "answer": r, "image": "z.jpg"}, "matching split"),
         (lambda n, i, q, label, r: {"id": n, "pred": label, "response": r}, "`pred` and `response`"),
         (lambda n, i, q, label, r: {"id": n, "said": r}, "no column of answers among id, said"),
         (lambda n, i, q, label, r: {"id": n, "answer": r, "image": "a.jpg"}, "matching split"),
@@ -270,7 +276,13 @@ def test_no_column_is_guessed_at(score_rows, form, words):
         *((reply, "no") for reply in ["The dog is not visible.", "There is a cat, but no dog."]),
         *((reply, None) for reply in ["I don't know", "Not sure.", "No idea", "I cannot tell if there is a dog."]),
         *((reply, None) for reply in ["Yes and no", "There is no cat.", "Sorry, I can't help.", "Is there a dog?"]),
-        *((reply, None) for reply in ["", "Nothing", "yes/no"]),
+        *((reply, None) for reply in ["", "Nothing", "yes/no", "I doubt there is a dog.", "There is a hot dog."]),
+        *((reply, None) for reply in ["I cannot see the image.", "No image was provided.", "No one can tell."]),
+        *((reply, "no") for reply in ["The dog is absent.", "The image lacks a dog.", "A cat instead of a dog."]),
+        *((reply, "no") for reply in ["As for a dog, there is none.", "<think>A dog?</think> No", "<s> No</s>", "0"]),
+        *((reply, "no") for reply in ["USER: A dog? ASSISTANT: No", "Sorry, there is no dog.", "So the answer is no."]),
+        *((reply, "yes") for reply in ["Based on the image, yes.", "True", "A: Yes", "There are two dogs."]),
+        ("There is a cat with no collar next to a dog.", "yes"),
     ],
 )
 def test_replies_are_read_by_their_sense(reply, expected):
@@ -292,3 +304,9 @@ def test_captions_as_people_save_them(tmp_path, synonyms, text):
     (tmp_path / "answers").write_text(text)
     found = tokeneng.score("chair", tmp_path / "answers", tmp_path / "truth", synonyms=synonyms)
     assert (found["answered"], found["chair_s"]) == (2, 50)
+
+
+def test_two_images_with_one_number_stay_two(tmp_path):
+    (tmp_path / "truth").write_text("image,objects\n01,cat\n1,dog")
+    (tmp_path / "answers").write_text("image,caption\n01,A cat.\n1,A cat.")
+    assert tokeneng.score("custom", tmp_path / "answers", tmp_path / "truth")["chair_s"] == 50

@@ -82,6 +82,24 @@ def test_a_trainers_checkpoint(make_case, tmp_path, pair):
     assert not [name for name, content in contents(made.folder).items() if b"/home/someone" in content]
 
 
+def test_damaged_weights_are_not_made_into_a_sound_export():
+    folder = tokeneng.export(TINY_LLAVA, "paint", "out")
+    (folder / SHARD).write_bytes((folder / SHARD).read_bytes()[:-4] + b"oops")
+    assert_refused(export(folder, "--force"), SHARD, "has changed since")
+
+
+def test_force_keeps_the_only_copy_of_trained_weights(source):
+    folder = tokeneng.export(source("llava"), "paint", "out")
+    model = load(folder)
+    model.lm_head.weight.data = 1.5 * model.lm_head.weight.data
+    model.save_pretrained("saved")
+    for name in ("model.safetensors", "config.json"):
+        shutil.move(f"saved/{name}", folder / name)
+    trained = (folder / "model.safetensors").read_bytes()
+    assert export(folder, "--force").exit_code == export(source("llava"), "--force").exit_code == 0
+    assert [path.read_bytes() for path in folder.glob("edited-*/*.safetensors")] == [trained]
+
+
 ADAPTERS = {
     "lora": lambda: LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False),
     "dora": lambda: LoraConfig(r=2, target_modules=["v_proj"], use_dora=True, use_rslora=True, init_lora_weights=False),
@@ -141,6 +159,12 @@ PRIVATE = {
     "use_auth_token": "x" * 9,
     "hub_kwargs": {"hub_token": "x" * 9, "proxies": {"https": "proxy:8080"}},
     "note": FAKE,
+    "github_token": "0123456789abcdef" * 2,
+    "wandb_key": "0123456789abcdef" * 2,
+    "cmd": "python train.py --data /home/someone/a.json",
+    "/home/someone/b.json": 1.0,
+    "mix": [["/home/someone/c.json", 1]],
+    "url": "https://example.org/a?sv=1&sig=xxxx",
     "wandb_api_key": "x" * 9,
     "data_path": "/home/someone/data.json",
     "output_dir": "C:\\Users\\someone",

@@ -19,7 +19,7 @@ OWN_PROCESS = "own process"
 class Commands(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-        if not sys.stderr.isatty():
+        if not (sys.stderr and sys.stderr.isatty()):
             os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
         try:
             return super().invoke(ctx)
@@ -76,7 +76,9 @@ model_option = click.option(
     "--model", required=True, help="An alias from `tokeneng list`, a Hub id or a folder: a model, adapter or export."
 )
 METHOD_HELP = "A method from `tokeneng list`, or one with +check after it."
-edge_option = click.option("--longest-edge", type=int, help="For SmolVLM: 1024 gives at most 5 tiles in place of 17.")
+edge_option = click.option(
+    "--longest-edge", type=int, help="Fewer visual tokens: 1024 gives SmolVLM 5 tiles, and Qwen a megapixel."
+)
 device_options = options(
     click.option("--dtype", help="float32, bfloat16 or float16.  [default: the fastest here]"),
     click.option("--device", help="cpu, cuda, cuda:1, mps, ...  [default: the fastest here]"),
@@ -211,15 +213,15 @@ def list_(as_json: bool) -> None:
     """Show the models, methods and settings, and which pairs work."""
     found = tokeneng.list()
     lines = ["Models (or any Hub id or folder of these families)"]
-    lines += [f"  {alias:23}{model['family']:12}{model['repo']}" for alias, model in found["models"].items()]
+    lines += [f"  {alias:23}{model['family']:17}{model['repo']}" for alias, model in found["models"].items()]
     for name, method in found["methods"].items():
         lines += ["", f"{name}: {method['summary']}"]
         lines += [f"  {key:19}{json.dumps(s['default']):7}{s['doc']}" for key, s in method["settings"].items()]
     lines += ["", "check can follow any other method, as in paint+check."]
     lines += ["Some models have defaults of their own; an export's card shows those in force.", "", "Formats"]
-    lines += [" " * 14 + "".join(f"{name:12}" for name in found["methods"])]
+    lines += [" " * 19 + "".join(f"{name:12}" for name in found["methods"])]
     for family, methods in found["pairs"].items():
-        lines += [f"  {family:12}" + "".join(f"{','.join(formats) or '-':12}" for formats in methods.values())]
+        lines += [f"  {family:17}" + "".join(f"{','.join(formats) or '-':12}" for formats in methods.values())]
     show(as_json, found, "\n".join(line.rstrip() for line in lines))
 
 

@@ -12,7 +12,9 @@ def model_type(method: str, family: str) -> str:
 
 def without_mitigation(config: dict[str, Any]) -> dict[str, Any]:
     """An export's config as its base model has it. Exports of version 0.1.0 may hold a `vocabulary`."""
-    prefix = model_type((config["mitigation"] or {}).get("method", ""), "")
+    if not isinstance(config["mitigation"], dict):
+        raise ValueError("`mitigation` in config.json must hold the method and its settings. Export the base again.")
+    prefix = model_type(str(config["mitigation"].get("method", "")), "")
     base = {k: v for k, v in config.items() if k not in ("architectures", "auto_map", "mitigation", "vocabulary")}
     return base | {"model_type": str(config.get("model_type")).removeprefix(prefix)}
 

@@ -39,7 +39,13 @@ class Manifest:
             raise ValueError(f"{folder} was exported by a later tokeneng. Upgrade tokeneng to open it.")
         try:
             manifest = cls(**content)
-            if manifest.files and all(stays_inside(name) and e["size"] >= 0 for name, e in manifest.files.items()):
+            names = (manifest.method, manifest.family, manifest.source["name"], manifest.source["repo"] or "")
+            has_names = all(isinstance(name, str) for name in names) and "commit" in manifest.source
+            if (
+                has_names
+                and manifest.files
+                and all(stays_inside(name) and e["size"] >= 0 for name, e in manifest.files.items())
+            ):
                 return manifest
         except (TypeError, KeyError, AttributeError):
             pass
@@ -78,5 +84,5 @@ class Manifest:
         if changed := self.changed(folder, [name for name in self.files if name != CARD]):
             raise ValueError(
                 f"The hash of {', '.join(changed)} does not match the manifest: changed since export. "
-                "Make it again with `tokeneng export --model FOLDER`."
+                "Export it again, with --set for other settings."
             )

@@ -23,17 +23,30 @@ CREDENTIAL = re.compile(
     r"\b((hf|api_org|gh[opsu])_[A-Za-z0-9]{30,}|hf_oauth_\S{30}|github_pat_\w{30}|sk-[\w-]{32}|AKIA[0-9A-Z]{16})"
     r"|://[^/\s:@]+:[^/\s@]+@|-----BEGIN [A-Z ]*PRIVATE KEY"
 )
-PRIVATE_VALUE = re.compile(r"hf_\w{16,}$|/[^/\s]+/|~/|[A-Za-z]:[\\/]|\\\\\w|(file|s3|gs|hdfs)://")
+PRIVATE_VALUE = re.compile(
+    r"^hf_\w{16,}$|(^|[\s='\"])(/[^/\s]+/|~/|[A-Za-z]:[\\/]|\\\\\w)|\b(file|s3|gs|hdfs)://"
+    r"|[?&](sig|signature|token|key|x-amz-\w+)=",
+    re.IGNORECASE,
+)
+KEY_LIKE = re.compile(r".*(token|key) [\w.+/=-]{16,}", re.IGNORECASE)  # A name and its value. No model's token is so.
 TEXT_KEY = re.compile(r".*_tokens?|added_tokens_decoder|chat_template|stop_strings|weight_map")  # The model's own text.
 SETTINGS_FILE = re.compile(r".*(config|special_tokens_map|chat_template|\.index)\.json")
 BINARY = (".safetensors", ".data", ".onnx", ".model")
 
 
+def texts_in(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [text for item in value for text in texts_in(item)]
+    return [value] if isinstance(value, str) else []
+
+
 def is_private(key: str, value: Any) -> bool:
     if SECRET_KEY.fullmatch(key):
         return bool(value) and not isinstance(value, int | float)
-    texts = [item for item in (value if isinstance(value, list) else [value]) if isinstance(item, str)]
-    return not TEXT_KEY.fullmatch(key) and any(PRIVATE_VALUE.match(text) or CREDENTIAL.search(text) for text in texts)
+    if isinstance(value, str) and KEY_LIKE.fullmatch(f"{key} {value}"):
+        return True
+    texts = [key] if TEXT_KEY.fullmatch(key) else [key, *texts_in(value)]
+    return any(PRIVATE_VALUE.search(text) or CREDENTIAL.search(text) for text in texts)
 
 
 def without_private(content: Any, also: Iterable[str] = ()) -> Any:

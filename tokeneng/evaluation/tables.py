@@ -8,6 +8,7 @@ import string
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile
@@ -55,11 +56,19 @@ def read_workbook(path: Path) -> str:
     """A workbook's one filled sheet, as CSV."""
     import openpyxl
 
+    def read(data_only: bool) -> dict[str, list[tuple[Any, ...]]]:
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=data_only)) as book:
+            for sheet in book.worksheets:
+                sheet.reset_dimensions()  # Some programs state too few rows.
+            return {sheet.title: list(sheet.values) for sheet in book.worksheets}
+
     try:
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            sheets = {sheet.title: list(sheet.values) for sheet in book.worksheets}
+        sheets, formulas = read(data_only=True), read(data_only=False)
     except (BadZipFile, KeyError, SyntaxError):
         raise ValueError(f"{path} is not an Excel workbook. Save it again, or as 'CSV UTF-8'.") from None
+    cells = zip(*(chain.from_iterable(chain.from_iterable(book.values())) for book in (sheets, formulas)), strict=False)
+    if any(value is None and formula is not None for value, formula in cells):
+        raise ValueError(f"{path} has formulas with no stored result. Save it from a spreadsheet, as 'CSV UTF-8'.")
     filled = {title: rows for title, rows in sheets.items() if any(any(row) for row in rows)}
     if len(filled) > 1:
         raise ValueError(f"{path} has several sheets: {', '.join(filled)}. Save the right one as 'CSV UTF-8'.")
@@ -154,7 +163,7 @@ def csv_records(path: Path, text: str, columns: Columns) -> list[Record]:
     for top, line in enumerate(lines[:50]):
         for separator in ",;\t|":
             header = next(csv.reader([line[:10_000].replace("\0", "")], delimiter=separator, skipinitialspace=True), [])
-            indices = {re.sub(r"(?i)^(object)\W?1$", r"\1", name): index for index, name in enumerate(header)}
+            indices = {re.sub(r"(?i)^(object)[\W_]?1$", r"\1", name): index for index, name in enumerate(header)}
             if len(places := pick(indices, columns)) >= 2:
                 return table_records(path, lines[top + 1 :], top + 1, separator, header, places)
     wanted = ", ".join(names[0] for names in columns.values())

@@ -1,5 +1,6 @@
 """PEFT adapters: finding an adapter's base model, and merging the two."""
 
+import logging
 import shutil
 import warnings
 from importlib.util import find_spec
@@ -28,6 +29,9 @@ def find_base(adapter: Source) -> Source:
     if not find_spec("peft"):
         raise ImportError(f"{adapter.name} is a PEFT adapter, and merging it needs peft. Run: pip install peft")
     if "config.json" in adapter.files and any(name in adapter.files for name in MODEL_FILES):
+        logging.getLogger("tokeneng").warning(
+            "%s holds a model and an adapter, which are merged. If they were before, remove %s.", adapter.name, ADAPTER
+        )
         return adapter
     name = config.get("base_model_name_or_path") or "?"
     places = [] if adapter.folder is None else [adapter.folder, *adapter.folder.parents[:2]]
@@ -104,5 +108,6 @@ def merge_adapter(adapter: Source, folder: Path) -> None:
         path.rename(folder / path.name)
     shutil.rmtree(folder / "merged")
     text = {key: getattr(model.config.text_config, key) for key in ("vocab_size", "tie_word_embeddings")}
-    config |= {"text_config": config["text_config"] | text, "tie_word_embeddings": model.config.tie_word_embeddings}
+    config |= {"text_config": config["text_config"] | text} if "text_config" in config else text
+    config |= {"tie_word_embeddings": model.config.tie_word_embeddings}
     write_json(folder / "config.json", config)

@@ -12,8 +12,6 @@ from ..modeling.settings import Depth, Settings
 from .bundle import class_prefix
 from .conversions import Conversion, find_conversion
 
-# What transformers assumes for the layers, width and MLP width that a sparse config leaves out.
-DECODER_SIZES = {"llama": (32, 4096, 11008), "mistral": (32, 4096, 14336), "qwen2": (32, 4096, 22016)}
 SIZE_KEYS = ("num_hidden_layers", "hidden_size", "intermediate_size")
 AUTO_MODELS = ("AutoModel", "AutoModelForImageTextToText", "AutoModelForMultimodalLM")
 
@@ -21,6 +19,7 @@ AUTO_MODELS = ("AutoModel", "AutoModelForImageTextToText", "AutoModelForMultimod
 @dataclass
 class Architecture:
     config: dict[str, Any]
+    text: dict[str, Any]  # The decoder's part of it.
     family: str
     layout: Layout
     depth: Depth
@@ -54,16 +53,22 @@ def recognise(config: dict[str, Any], name: str, folder: Path | None = None) -> 
         raise ValueError(
             f"{name} has the unsupported architecture '{family}'. Use one of: {', '.join(catalog.FAMILIES)}."
         )
-    layout, text, vision = catalog.layout(family), config.get("text_config") or {}, config.get("vision_config") or {}
-    decoder, tower = text.get("model_type", "llama"), vision.get("model_type", next(iter(layout.towers)))
-    for part, kind, supported in (("decoder", decoder, DECODER_SIZES), ("vision tower", tower, layout.towers)):
-        if kind not in supported:
+    layout = catalog.layout(family)
+    # Qwen2.5-VL's files give the decoder's settings at the top.
+    text = config.get("text_config") or {
+        key: config[key] for key in (*SIZE_KEYS, "use_sliding_window") if key in config
+    }
+    text = {"model_type": next(iter(layout.decoders))} | text
+    vision = {"model_type": next(iter(layout.towers))} | (config.get("vision_config") or {})
+    for part, own, supported in (("decoder", text, layout.decoders), ("vision tower", vision, layout.towers)):
+        if own["model_type"] not in supported:
             raise ValueError(
-                f"{name} has the unsupported {part} '{kind}'. Use a model with one of: {', '.join(supported)}."
+                f"{name} has the unsupported {part} '{own['model_type']}'. "
+                f"Use a model with one of: {', '.join(supported)}."
             )
     if text.get("use_sliding_window"):
-        raise ValueError(f"{name} mixes sliding and full attention, which is unsupported. Use a model without that.")
-    sizes = [text.get(key, default) for key, default in zip(SIZE_KEYS, DECODER_SIZES[decoder], strict=True)]
-    depth = Depth(sizes[0], vision.get("num_hidden_layers", layout.towers[tower]))
+        raise ValueError(f"{name} sets use_sliding_window, which is unsupported. Use a model without that.")
+    sizes = [text.get(key, usual) for key, usual in zip(SIZE_KEYS, layout.decoders[text["model_type"]], strict=True)]
+    depth = Depth(sizes[0], vision.get("depth") or vision.get("num_hidden_layers", layout.towers[vision["model_type"]]))
     known = [model for model in catalog.known_models().values() if (model["family"], model["sizes"]) == (family, sizes)]
-    return Architecture(config, family, layout, depth, known[0] if known else {}, conversion)
+    return Architecture(config, text, family, layout, depth, known[0] if known else {}, conversion)

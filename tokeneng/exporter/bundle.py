@@ -183,10 +183,11 @@ def modeling_source(method: str, family: str) -> str:
         [
             f"{title} with {catalog.method_facts(method)['title']} built in. Its settings are in config.json.\n",
             *guide,
-            "The other sections run a stock model's modules so that it can act.",
+            "The other sections let it act within the stock decoder.",
         ]
     )
-    return with_header(summary, link("requirement", {}, {}).lstrip() + "\n" + link("checkpoint", names, origins))
+    requirement = link("requirement", {"2": str(catalog.layout(family).oldest_transformers)}, {})
+    return with_header(summary, requirement.lstrip() + "\n" + link("checkpoint", names, origins))
 
 
 def runner_source(family: str) -> str:

@@ -106,8 +106,8 @@ def export(
     name = earlier.manifest.source["name"] if earlier.manifest and not adapter else named.name
     target = Path(output or f"{Path(name).name}-{method.replace('+', '-')}").expanduser().resolve()
     is_local = bool(output or not push_to_hub)
-    replaced = read_replaced(target, architecture) if force and is_local and not earlier.method else Earlier()
-    choices = replaced if replaced.method else earlier
+    replaced = read_replaced(target, architecture) if force and is_local and source.folder != target else Earlier()
+    choices = earlier if earlier.method else replaced
     precision = choose_precision(format, quantize or dtype, choices, method)
     if reason := catalog.refusal(method, architecture.family, "onnx" if precision else "torch"):
         raise ValueError(reason)

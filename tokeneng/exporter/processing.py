@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoint.privacy import SETTINGS_FILE, portable
-from ..modeling.chat import NO_TEMPLATE, check_longest_edge
+from ..modeling.chat import NO_TEMPLATE, check_longest_edge, sizes_within
 from ..modeling.settings import Settings
 from ..plumbing.files import fill_in, read_json, write_json
 from .architecture import Architecture
@@ -63,6 +63,7 @@ def complete_processor(folder: Path, architecture: Architecture, method: str) ->
             write_json(path, swapped)
     defaults = architecture.layout.processor_defaults(architecture.config)
     if own := architecture.layout.processor:
+        defaults.setdefault("processor_class", own)
         defaults["auto_map"] = {"AutoProcessor": architecture.modeling_file(method).removesuffix("py") + own}
     fill_in(folder / "processor_config.json", defaults)
     saved = read_json(folder / "processor_config.json")
@@ -74,10 +75,12 @@ def store_longest_edge(folder: Path, edge: int) -> None:
     """transformers keeps an image processor's settings in a file of their own, or within the processor's."""
     configs = {folder / name: read_json(folder / name) for name in CONFIGS[1:] if (folder / name).exists()}
     images = [config.get("image_processor", config) for config in configs.values()]
-    tiling = [settings for settings in images if "Idefics3" in str(settings.get("image_processor_type"))]
-    check_longest_edge(edge, tiles_by_size=bool(tiling))
-    for settings in tiling:
-        settings["size"] = {"longest_edge": edge}
+    sized = [one for one in images if str(one.get("image_processor_type")).startswith(("Idefics3", "Qwen2VL"))]
+    check_longest_edge(edge, is_sized=bool(sized))
+    for settings in sized:
+        settings["size"] = sizes_within(edge, settings)
+        for name in ("min_pixels", "max_pixels"):
+            settings.pop(name, None)
     for path, config in configs.items():
         write_json(path, config)
 

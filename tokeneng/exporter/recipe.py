@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from ..checkpoint.manifest import CARD, Manifest
+from ..checkpoint.manifest import CARD, MANIFEST, Manifest
 from ..checkpoint.privacy import find_leak, portable
 from ..modeling import check
 from ..modeling.check.things import WORD_LIST
@@ -70,7 +70,10 @@ class Recipe:
         if self.adapter:
             merge_adapter(self.adapter, folder)
             weights = {}
+        self.check_against_manifest(weights)
         origin = self.origin(weights)
+        if placing == "share" and not (self.earlier and self.earlier.lists(weights)):
+            origin["only_copy"] = True  # They were trained in the folder that this export replaces.
         manifest = Manifest(self.settings.method, self.architecture.family, origin, weights)
         manifest.longest_edge = self.longest_edge
         if self.precision:
@@ -144,6 +147,18 @@ class Recipe:
         copies = {origin / name: folder / name for name in names if placing == "copy"}
         digests = copy_and_hash(copies, [origin / name for name in unhashed])
         return proofs | {name: {"sha256": digests[origin / name]} for name in unhashed}
+
+    def check_against_manifest(self, weights: Entries) -> None:
+        """`save_pretrained` into an export rewrites config.json too. If only the weights differ, they are damaged."""
+        if not self.earlier or self.earlier.changed(self.source.download(["config.json"]), ["config.json"]):
+            return
+        for name, entry in weights.items():
+            listed = self.earlier.files.get(name, {})
+            if any(key in listed and listed[key] != entry[key] for key in entry.keys() & {"size", "sha256"}):
+                raise ValueError(
+                    f"{name} has changed since {self.source.name} was exported. Export its base model again, "
+                    f"or if you changed the weights yourself, delete {MANIFEST} and choose another --output."
+                )
 
     def origin(self, weights: Entries) -> dict[str, Any]:
         """Where the weights came from. An earlier export passes its own source on, if they are still the same."""

@@ -22,10 +22,11 @@ OTHER_DECODING = (
 )
 KNOWN_PART = re.compile(
     r"(model\.)?(language_model|text_model|vision_tower|vision_model|multi_modal_projector|connector|image_newline"
-    r"|lm_head|embed_tokens|layers|norm|visual_abstractor)\b"
+    r"|lm_head|embed_tokens|layers|norm|visual_abstractor|visual|mtp)\b"
 )
 LAYER_WEIGHT = re.compile(r"(model\.)?(language|text)_model\.(model\.)?layers\.(?P<layer>\d+)\.(?P<name>.+)")
 PLAIN_WEIGHTS = r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|\w+_layernorm)\.weight|.*\.inv_freq"
+OTHER_WEIGHTS = r"self_attn\.[qk]_norm\.weight|linear_attn\..*"  # Of the Qwen3 and Gemma 3 decoders.
 
 
 def check_config(config: Mapping[str, Any], name: str, onnx: bool) -> None:
@@ -33,6 +34,8 @@ def check_config(config: Mapping[str, Any], name: str, onnx: bool) -> None:
     quantised = config.get("quantization_config") or text.get("quantization_config")
     if False in (config.get("is_causal"), text.get("is_causal")):
         raise ValueError(f"{name} sets is_causal to false, and the methods need a causal decoder. Use a causal model.")
+    if text.get("use_bidirectional_attention") or text.get("attn_logit_softcapping"):
+        raise ValueError(f"{name} sets use_bidirectional_attention or attn_logit_softcapping. Use a model without.")
     if "transformers_weights" in config:
         raise ValueError(f"{name} names its weights in transformers_weights. Save it again with `save_pretrained`.")
     if config.get("quantization"):
@@ -43,7 +46,7 @@ def check_config(config: Mapping[str, Any], name: str, onnx: bool) -> None:
 
 def check_generation(generation: Mapping[str, Any], name: str) -> None:
     key = first_set(generation, OTHER_DECODING)
-    if generation.get("cache_implementation") not in (None, "dynamic", "static"):
+    if generation.get("cache_implementation") not in (None, "dynamic", "static", "hybrid"):
         key = "cache_implementation"
     if key:
         raise ValueError(f"The methods cannot follow {name}'s {key}. Remove that from its generation_config.json.")
@@ -52,7 +55,10 @@ def check_generation(generation: Mapping[str, Any], name: str) -> None:
 def layer_weights(text: Mapping[str, Any]) -> re.Pattern[str]:
     """The names of the weights that a decoder layer has a place for."""
     names = [PLAIN_WEIGHTS]
-    if text.get("model_type") == "qwen2":
+    kind = text["model_type"]
+    if kind.startswith(("qwen3", "gemma3")):
+        names.append(OTHER_WEIGHTS)
+    if kind.startswith("qwen2"):
         names.append(r"self_attn\.[qkv]_proj\.bias")
     if text.get("attention_bias"):
         names.append(r"self_attn\.[qkvo]_proj\.bias")
@@ -63,7 +69,7 @@ def layer_weights(text: Mapping[str, Any]) -> re.Pattern[str]:
 
 def check_weight_names(keys: Iterable[str], architecture: Architecture, name: str) -> None:
     """Loading makes the complete check. This one needs no model, and spares the owner a useless export."""
-    text = architecture.config.get("text_config") or {}
+    text = architecture.text
     quantised = architecture.config.get("quantization_config") or text.get("quantization_config")
     expected = layer_weights(text)
     for key in keys:

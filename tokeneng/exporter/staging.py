@@ -1,6 +1,7 @@
 """Making an export appear whole or not at all, in a folder that stays its owner's."""
 
 import errno
+import hashlib
 import logging
 import os
 import shutil
@@ -12,7 +13,7 @@ from filelock import Timeout
 
 from ..checkpoint.manifest import MANIFEST, Manifest
 from ..plumbing.scratch import claimed
-from ..plumbing.transfer import hash_file, share_file
+from ..plumbing.transfer import share_file
 from .processing import LOADABLE
 
 WORK = ".tokeneng-partial"
@@ -65,8 +66,13 @@ def keep_owners_changes(old: Path, new: Path) -> None:
         if (old / name).exists() and (new / name).stat().st_nlink == 1:  # A link's mode is its source's too.
             shutil.copymode(old / name, new / name)
     present = [name for name in listed if (old / name).is_file() and not is_carried(name)]
-    for name in earlier.changed(old, present) if earlier else ():
-        kept = Path(f"edited-{hash_file(old / name, lambda _: None)[:8]}", name)
+    changed = earlier.changed(old, present) if earlier else []
+    if earlier and earlier.source.get("only_copy"):
+        changed = sorted({*changed, *(name for name in present if ".safetensors" in name)})
+    stamps = [(name, (old / name).stat().st_size, (old / name).stat().st_mtime_ns) for name in changed]
+    folder = f"edited-{hashlib.sha256(repr(stamps).encode()).hexdigest()[:8]}"
+    for name in changed:
+        kept = Path(folder, name)
         share_file(old / name, new / kept)
         logging.getLogger("tokeneng").warning("Your edited %s is kept as %s.", name, kept)
 

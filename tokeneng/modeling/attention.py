@@ -122,10 +122,8 @@ class MitigatedAttention(nn.Module):
         """For a family whose scores are not divided by the root of the heads' width."""
         return queries
 
-    def mask(self, segment: Segment) -> Tensor | None:
-        if self.window not in segment.masks:
-            segment.masks[self.window] = segment.make_mask(self.window)
-        return segment.masks[self.window]
+    def make_mask(self, segment: Segment) -> Tensor | None:
+        return segment.make_mask(self.window)
 
     def attend(self, queries: Tensor, keys: Tensor, values: Tensor, step: Step | None) -> Tensor:
         if step is None:
@@ -136,7 +134,9 @@ class MitigatedAttention(nn.Module):
             q, k, v = (part[:, :, segment.columns] for part in (self.rescale(queries), keys, values))
             if segment.layers is not None:
                 k, v = segment.layers[self.layer_idx].append(k, v, segment.generated, step.room)
-            mask = self.mask(segment)
+            if self.window not in segment.masks:
+                segment.masks[self.window] = self.make_mask(segment)
+            mask = segment.masks[self.window]
             mask = None if mask is None else mask.to(q.device)
             if step.attentions is not None and not outputs:
                 whole = visible(segment.new_slots(), segment.positions, self.window) if mask is None else mask

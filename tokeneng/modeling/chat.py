@@ -47,18 +47,26 @@ def check_decoding(max_new_tokens: int, temperature: float, top_p: float) -> Non
         raise ValueError("max_new_tokens must be at least 1, temperature at least 0, and top_p above 0 and at most 1.")
 
 
-def check_longest_edge(edge: int, tiles_by_size: bool) -> None:
+def check_longest_edge(edge: int, is_sized: bool) -> None:
     if edge < 1:
         raise ValueError(f"--longest-edge must be at least 1, not {edge}.")
-    if not tiles_by_size:
-        raise ValueError("--longest-edge is for models that tile images by size, such as SmolVLM. Leave it out.")
+    if not is_sized:
+        raise ValueError("--longest-edge is for models that follow an image's size, such as SmolVLM. Leave it out.")
+
+
+def sizes_within(edge: int, settings: Mapping[str, Any]) -> dict[str, int]:
+    """An image processor's new `size`. Qwen's counts pixels, so an image gets the area of a square with that edge."""
+    if not settings.get("merge_size"):
+        return {"longest_edge": edge}
+    fewest = settings.get("min_pixels") or dict(settings.get("size") or {}).get("shortest_edge", 3136)
+    return {"longest_edge": edge**2, "shortest_edge": min(fewest, edge**2)}
 
 
 def set_longest_edge(processor: Any, edge: int | None) -> None:
     if edge is not None:
         images = processor.image_processor
-        check_longest_edge(edge, tiles_by_size=hasattr(images, "max_image_size"))
-        images.size = type(images.size)(longest_edge=edge)
+        check_longest_edge(edge, is_sized=hasattr(images, "max_image_size") or hasattr(images, "merge_size"))
+        images.size = type(images.size)(**sizes_within(edge, images.to_dict()))
 
 
 def check_context(decoder: Mapping[str, Any], length: int) -> None:

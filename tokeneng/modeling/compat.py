@@ -15,5 +15,7 @@ def unwrap_tower(tower: Any) -> Any:
 
 def inherit_key_names(model_class: Any) -> None:
     """Give a class the key renames of its base architecture, without which its output head loads as random."""
-    if renames := get_checkpoint_conversion_mapping(model_class.base_model_type):
+    stock = [base.__name__ for base in model_class.__mro__ if base.__module__.startswith("transformers.models.")]
+    found = map(get_checkpoint_conversion_mapping, [*stock[:1], model_class.base_model_type])
+    if renames := next(filter(None, found), None):
         register_checkpoint_conversion_mapping(model_class.__name__, renames, overwrite=True)

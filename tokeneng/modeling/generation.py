@@ -115,6 +115,8 @@ class Generation(GenerationMixin):
             raise ValueError(
                 "The mitigation reads a prompt whole: leave out `prefill_chunk_size` and `guidance_scale`."
             )
+        if config.cache_implementation == "hybrid":  # Gemma's files name it. The tokens are the same without.
+            config.cache_implementation = None
         if config.cache_implementation not in (None, "dynamic", "static"):
             raise ValueError("The mitigation works with `cache_implementation` 'dynamic' or 'static' only.")
         config.use_cache = True  # The request's state lives in the cache, and the tokens are the same.

@@ -4,6 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+# What transformers assumes for the layers, width and MLP width that a decoder's sparse config leaves out.
+DECODERS = {
+    "llama": (32, 4096, 11008),
+    "mistral": (32, 4096, 14336),
+    "qwen2": (32, 4096, 22016),
+    "qwen3": (32, 4096, 22016),
+}
+NO_GRAPHS = {"onnx": "only the LLaVA and SmolVLM families have graphs. Use --format torch."}
+
 
 class Plan(NamedTuple):
     """How one image becomes visual tokens."""
@@ -42,6 +51,8 @@ class Layout:
     plan_images: Callable[[Any, Sequence[Sequence[int]], Mapping[str, Any]], list[Plan]]
     processor_defaults: Callable[[Mapping[str, Any]], dict[str, Any]]  # From config.json, for processor_config.json.
     towers: Mapping[str, int]  # The vision model types that work, the default first, each with its default depth.
+    decoders: Mapping[str, tuple[int, int, int]] = field(default_factory=DECODERS.copy)  # The default first.
     refused: Mapping[str, str] = field(default_factory=dict)  # Methods and formats that cannot work, with the reason.
-    processor: str | None = None  # A processor class in its model.py, where transformers has none.
+    processor: str | None = None  # A processor class in its model.py, where transformers' own will not do.
     processor_swaps: Mapping[str, str] = field(default_factory=dict)  # Classes to name in place of the source's.
+    oldest_transformers: int = 2  # The first minor release of transformers 5 that it is written for.

@@ -222,7 +222,7 @@ class MitigatedModel(ImageReading, GenerationMixin):
         tokens = self.embed(input_ids, None if generated else attention_mask, pictures or [], request)
         start = request.sequences["main"].next_position() if request.sequences else 0
         tokens = self.number(tokens, start, position_ids)
-        if not generated and (tokens.real & (tokens.positions < tokens.positions.cummax(dim=1).values)).any():
+        if not generated and tokens.goes_back():
             raise ValueError("`position_ids` start again within a row. Give each sequence a row of its own.")
 
         call = Call(self, request, tokens, bool(generated), labels)

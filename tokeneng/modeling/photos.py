@@ -1,6 +1,7 @@
 """Opening images as people have them."""
 
 import struct
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -11,11 +12,12 @@ WHITES = (1, 255, 1023, 4095, 16383, 65535)  # Of floats, and of sensors with 8 
 
 
 def to_eight_bits(image: Image.Image) -> Image.Image:
-    """A deep grey image does not say what white is. It is the first usual value that no pixel exceeds."""
+    """A deep grey image does not say what white is. It is a usual value if one fits, and else the brightest pixels'."""
     values = np.nan_to_num(np.array(image, np.float32), posinf=0, neginf=0)
-    low, high = float(values.min()), float(values.max())
-    if -0.1 * high <= low and high <= WHITES[-1]:  # Filters overshoot a little.
-        low, high = 0, next(white for white in WHITES if high <= 1.1 * white)
+    low, high = np.quantile(values, [0.001, 0.999]).tolist()  # Hot and missing pixels do not count.
+    white = next((white for white in WHITES if high <= 1.1 * white), 0)  # Filters overshoot a little.
+    if white and -0.1 * high <= low and (high > white / 5 or low == high):
+        low, high = 0, white
     values = (values - low) * (255 / ((high - low) or 1))
     return Image.fromarray(values.round().clip(0, 255).astype(np.uint8))
 
@@ -31,7 +33,9 @@ def read_photo(image: Image.Image) -> Image.Image:
         width, height = image.size
         raise ValueError(f"at {width}x{height}, one side is over {LONGEST_RATIO} times the other")
     has_deep_colour = image.mode == "RGB" and ";16" in str(getattr(image, "tile", ""))
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    with suppress(SyntaxError, struct.error):  # Damaged EXIF data does not spoil the pixels.
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith(("I", "F")):
         image = to_eight_bits(image)
     elif has_deep_colour:

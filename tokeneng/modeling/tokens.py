@@ -42,6 +42,9 @@ class Tokens(NamedTuple):
     def length(self) -> int:
         return self.positions.shape[1]
 
+    def goes_back(self) -> bool:
+        return bool((self.real & (self.positions < self.positions.cummax(dim=1).values)).any())
+
     def take(self, rows: slice | Tensor, columns: slice | Tensor) -> "Tokens":
         return Tokens(*(part[rows, columns] for part in self))
 

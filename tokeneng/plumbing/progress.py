@@ -14,7 +14,7 @@ class Lines:
     last = ""
 
     def write(self, text: str) -> None:
-        if (line := text.strip()) and line != self.last:
+        if sys.stderr and (line := text.strip()) and line != self.last:
             print(line, file=sys.stderr, flush=True)
             self.last = line
 
@@ -24,7 +24,7 @@ class Lines:
 
 class Progress(tqdm):
     def __init__(self, iterable: Any = None, **options: Any) -> None:
-        if not sys.stderr.isatty():
+        if not (sys.stderr and sys.stderr.isatty()):
             options |= {
                 "file": Lines(),
                 "position": 0,

@@ -23,7 +23,8 @@ def as_paths(paths: Paths) -> list[Path]:
 def holds_questions(path: Path) -> bool:
     if path.is_dir() or objects.whole_document(path):
         return False
-    return "question" in read_records(path, pope.COLUMNS | objects.COLUMNS)[0].values
+    values = read_records(path, pope.COLUMNS | objects.COLUMNS)[0].values
+    return "question" in values and ("label" in values or "objects" not in values)
 
 
 def open_benchmark(name: str, truth: Paths, synonyms: str | Path | None = None, wanted: objects.Wanted = None) -> Any:

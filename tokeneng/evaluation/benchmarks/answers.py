@@ -17,11 +17,21 @@ REPLY_COLUMNS = (
 # These do where none of those is there. Otherwise they are the question, the label or a reference.
 PLAIN_COLUMNS = ("caption", "answer", "ans", "output", "outputs", "text", "resps")
 LABEL_COLUMNS = ("label", "truth", "ground_truth", "expected", "expected_answer", "correct_answer", "gt", "gt_answer")
-OTHER_LABELS = ("target", "gt_ans", "gt_label", "reference", "correct", "hit", "score")
-SAYS_YES_OR_NO = re.compile(r"\W*(yes|no)\b", re.IGNORECASE)
+OTHER_COLUMNS = (
+    *("target", "gt_ans", "gt_label", "gt_caption", "reference", "correct", "hit", "score", "question", "prompt"),
+    *("query", "input", "instruction", "system", "hint", "note", "notes", "comment", "untrimmed"),
+)
+IS_REQUEST = re.compile(r"\?|^\W*(please|describe|write|provide|generate)\b", re.IGNORECASE)
+
+
+def is_reply_like(cell: str) -> bool:
+    is_sentence = " " in cell and cell.rstrip().endswith((".", "!")) or cell.count(" ") >= 5
+    return is_sentence or bool(re.match(r"\W*(yes|no)\b(?![-_/.]\w)", cell, re.IGNORECASE))
 
 
 def unwrapped(value: Any) -> Any:
+    if isinstance(value, str) and (listed := re.fullmatch(r"""\[+(['"])([^'"]*)\1\]+""", value)):
+        return listed[2]  # As pandas writes a list of one.
     while isinstance(value, list) and len(value) == 1:
         value = value[0]
     return value
@@ -41,11 +51,11 @@ def reply_column(path: Path, records: Sequence[Record]) -> str:
         return 2 * sum(isinstance(cell, str) and bool(test(cell)) for cell in cells(name)) > len(records)
 
     if not (found := among(REPLY_COLUMNS)):
+        known = among((*PLAIN_COLUMNS, *LABEL_COLUMNS, *OTHER_COLUMNS))
+        others = [name for name in names if name not in known and mostly(name, is_reply_like)]
         found = among(PLAIN_COLUMNS)
-        found = [name for name in found if not mostly(name, lambda cell: cell.strip().endswith("?"))] or found
-        if any(mostly(name, SAYS_YES_OR_NO.match) for name in found):
-            known = among((*PLAIN_COLUMNS, *LABEL_COLUMNS, *OTHER_LABELS))
-            found += [name for name in names if name not in known and mostly(name, SAYS_YES_OR_NO.match)]
+        found = [name for name in found if not mostly(name, IS_REQUEST.search)] or found
+        found += others if found else []
     if not found:
         raise ValueError(f"{path} has no column of answers among {', '.join(names)[:200]}. Name that one `prediction`.")
     if rivals := [name for name in found if cells(name) != cells(found[0])]:

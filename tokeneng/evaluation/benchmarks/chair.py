@@ -41,9 +41,12 @@ class Captions(Benchmark):
         names = ImageNames({key: item.image for key, item in self.by_key.items()})
 
         def find_key(name: str) -> str:
-            return key if (key := image_key(name)) in self.by_key else names.only_match(name) or key
+            known = [key for key in (name, image_key(name)) if key in self.by_key]
+            return known[0] if known else names.only_match(name) or name
 
-        return pair_by_id(read_replies(path, {"id": ("image_id", *IMAGE_COLUMN, "id")}), self.by_key, find_key)
+        return pair_by_id(
+            read_replies(path, {"id": ("image_id", *IMAGE_COLUMN, "id", "question_id")}), self.by_key, find_key
+        )
 
     def metrics(self, counts: Mapping[str, Any]) -> dict[str, Any]:
         recall, precision = percent(counts["correct"], counts["present"]), percent(counts["correct"], counts["named"])

@@ -18,12 +18,23 @@ COLUMNS = {
     "label": (*LABEL_COLUMNS, "answer"),
     "id": ("question_id", "id"),
 }
+IMAGE_FILE = re.compile(r"\.(jpe?g|png|webp)$", re.IGNORECASE)
+FEWEST_TELLING = 20  # So many questions in the truth's order show that a short file is its beginning.
 ANSWER_COLUMNS = {
     "id": COLUMNS["id"],
     "question": ("question", "prompt", "query", "input"),
     "image": ("image_source", *IMAGE_COLUMN, "file_path"),
     "label": (*LABEL_COLUMNS, "target", "answer"),
+    "number": ("doc_id", "index", "idx", "qid", *COLUMNS["id"]),
 }
+
+
+def in_order(answers: list[Record]) -> list[Record]:
+    """By their own numbers, since harnesses that run on several devices write rows as they come."""
+    numbers = [plain_id(str(record.values.get("number"))) for record in answers]
+    if not all(map(str.isdecimal, numbers)) or len(set(numbers)) < len(numbers):
+        return answers
+    return [record for _, record in sorted(zip(map(int, numbers), answers, strict=True))]
 
 
 def as_label(value: object) -> str | None:
@@ -50,7 +61,7 @@ def check_pair(record: Record, item: Item, images: ImageNames) -> None:
     label, shown = record.values.get("label"), images.matches(str(record.values.get("image")))
     if (
         plain_question(asked) not in plain_question(record.values.get("question", asked))
-        or (shown and item.image not in shown)
+        or ((shown or IMAGE_FILE.search(str(record.values.get("image")))) and item.image not in shown)
         or (label != record["answer"] and as_label(label) not in (None, item.truth))
     ):
         raise ValueError(f"{record.place} does not answer the truth's '{asked}'. Use the matching split and order.")
@@ -98,7 +109,10 @@ class YesNo(Benchmark):
         if not answered and len(ids) == len(self.items) and all("id" in record.values for record in answers):
             answered = pair_by_id(answers, ids)
         if not answered:
-            is_short = len(answers) < len(self.items) and "question" not in answers[0].values
+            answers = in_order(answers)
+            is_unique = len({item.prompt for item in self.items}) == len(self.items)
+            is_telling = "question" in answers[0].values and (is_unique or len(answers) >= FEWEST_TELLING)
+            is_short = len(answers) < len(self.items) and not is_telling
             if is_short or len(answers) > len(self.items):
                 raise ValueError(
                     f"{path} has {len(answers)} answers for {len(self.items)} questions, which order alone cannot "

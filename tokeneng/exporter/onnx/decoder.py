@@ -41,6 +41,8 @@ class Decoder:
         self.heads, self.shared_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         self.head_width = model.text_decoder.layers[0].self_attn.head_dim
         self.rotary_module = type(model.text_decoder.rotary_emb)(self.config)
+        if self.config.model_type == "qwen3":
+            raise ValueError("The ONNX decoder has no norms for Qwen3's queries and keys. Use --format torch.")
         if self.config.hidden_act != "silu" or self.rotary_module.rope_type in ("dynamic", "longrope"):
             raise ValueError("ONNX export needs a SiLU decoder with fixed rotary frequencies. Use --format torch.")
 

@@ -44,6 +44,10 @@ class Borrowed(NamedTuple):
     row: int
     slots: Tensor
 
+    @property
+    def buffers(self) -> list[Tensor]:
+        return [buffer[self.row, None] for buffer in self.layer.buffers]
+
     def take(self, part: Tensor) -> Tensor:
         return part[self.row, None].index_select(2, self.slots.to(part.device))
 

@@ -10,6 +10,8 @@ PROMPTING = re.compile(r"[?？؟:：]")  # What follows a question or a label ma
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3000-\u30ff\u3400-\u9fff｡！？"  # Scripts with no spaces.
 WORD_OR_LETTER = re.compile(rf"(?P<letter>[{UNSPACED}])|[^\s{UNSPACED}]+")
 SHORTEST_SENTENCE = 4  # In words. A shorter one joins the next.
+PROSE = re.compile(r"""(\*\*|[¿¡"“«「]|\d+ )?[^\W\d_]""")
+ABBREVIATION = re.compile(r"(\w\.){2,}|(Mrs?|Ms|Dr|St|Mt|Prof|approx|vs)\.")
 STUTTER = re.compile(r"(.{2,120}?)\1{3,}")
 SHORTEST_STUTTER = 80  # In characters.
 
@@ -23,7 +25,8 @@ class Passage(NamedTuple):
 def stutters(line: str) -> bool:
     """Whether a line ends in one phrase said over and over."""
     match = STUTTER.match(line[::-1])
-    return bool(match and len(match[0]) >= SHORTEST_STUTTER and any(map(str.isalpha, match[1])))
+    is_record = line.isascii() and " " not in line[-SHORTEST_STUTTER:]  # Such as a row of CSV.
+    return bool(match and len(match[0]) >= SHORTEST_STUTTER and any(map(str.isalpha, match[1])) and not is_record)
 
 
 def read_passages(text: str) -> Iterator[Passage]:
@@ -35,7 +38,7 @@ def read_passages(text: str) -> Iterator[Passage]:
         marker = re.match(r"\s*(`{3,}|~{3,})", line[0])
         if marker and marker[1].startswith(fence):
             fence = "" if fence else marker[1]
-        if fence or not line[0].lstrip("¿¡")[:1].isalpha():
+        if fence or not PROSE.match(line[0]):
             yield Passage((line[0],), line.end(), "break")
             continue
         for word in WORD_OR_LETTER.finditer(text, *line.span()):
@@ -43,7 +46,8 @@ def read_passages(text: str) -> Iterator[Passage]:
             length += 0.5 if word["letter"] else 1
             # A full stop counts at once, which spares a dangling word, unless a decimal may still follow it.
             undecided = word.end() == len(text) and word[0][-2:-1].isdigit()
-            if word[0][-1] in FULL_STOPS and length >= SHORTEST_SENTENCE and not undecided:
+            has_stop = word[0].rstrip('"”»')[-1:] in set(FULL_STOPS) and not ABBREVIATION.fullmatch(word[0])
+            if has_stop and length >= SHORTEST_SENTENCE and not undecided:
                 yield Passage(tuple(words), word.end(), "sentence")
                 words.clear()
                 length = 0
@@ -51,6 +55,10 @@ def read_passages(text: str) -> Iterator[Passage]:
             yield Passage((), line.end(), "stutter")
         if words or not text.startswith("\n\n", line.end()):
             yield Passage((), line.end(), "break")
+        if length >= SHORTEST_SENTENCE and line.end() < len(text):  # A line of verse needs no full stop.
+            yield Passage(tuple(words), line.end(), "sentence")
+            words.clear()
+            length = 0
 
 
 def find_repeat(text: str) -> int | None:
@@ -79,7 +87,7 @@ def find_repeat(text: str) -> int | None:
 def is_looping(answer: Sequence[int], decode: Decode) -> bool:
     """Whether an answer's newest token completes a loop. The text is read only where it may."""
     newest = answer[-4:]
-    may_end_sentence = set(decode(newest)) & {*FULL_STOPS, "\ufffd"}  # Some marks take several byte tokens.
+    may_end_sentence = set(decode(newest)) & {*FULL_STOPS, "\n", "\ufffd"}  # Some marks take several byte tokens.
     may_stutter = all(answer.count(token) >= 4 for token in newest)
     return bool(may_end_sentence or may_stutter) and find_repeat(decode(answer)) is not None
 

@@ -23,7 +23,8 @@ PICTURED = re.compile(
 IDIOM = re.compile(
     r"\b(made (out )?(of|from|with) \w+(( or | and |, )\w+)*|(at|fac(es|ing)|from|into|of|on|to(wards?)?) the camera"
     r"|(natural|artificial|ambient|sun|day|soft|warm|diffused?|bright|of|reflects?|the) light"
-    r"|(bird|eye)['’]?s?[- ]eye|batter['’]s box|on board|signs? of|shades? of)\b",
+    r"|(bird|eye)['’]?s?[- ]eye|batter['’]s box|on board|zebra crossings?|(is|are) an? (bright|dark|deep|light|vibrant|pale) orange(?=[.,])"
+    r"|signs? of|shades? of)\b",
     re.IGNORECASE,
 )
 QUESTION = re.compile(r"(?<![^.!?\n])[^.!?\n]*\?")
@@ -38,12 +39,13 @@ ADJECTIVES = word_set("""
 """)
 MATERIALS = word_set("glass stone cloth rock wire paper cardboard")  # Things only with a count: "a glass".
 VERBS = word_set("""
-    adorn appear block border catch cover cross curl decorate display drink face feature fill float fly form frame gaze
+    adorn appear bear block border catch cover cross curl decorate display drink face feature fill float fly form frame gaze
     graze hang hold lean lie line look move park pass perch play point pose rest ride roll run show sit sleep stand stop
     stretch support surround swing top tower travel wait walk watch wave wear
 """)
 BODY = word_set("arm back beak chest coat ear foot hand head hoof horn leg mane mouth neck nose paw tail trunk tusk")
-ENDS_NO_COMPOUND = word_set("close cut hang lean left lie present rest right set sit wait")
+ENDS_NO_COMPOUND = word_set("play sleep close cut hang lean left lie present rest right set sit wait")
+KIN = word_set("adult baby calf family father individual mother")  # Beside an animal, these may be more of its kind.
 TOYS = word_set("stuffed plush toy")
 
 # What follows these is absent, a likeness or a use, unless it is pointed at: "the bench", "his hat".
@@ -77,6 +79,8 @@ def is_content(word: str) -> bool:
 class Caption:
     def __init__(self, text: str, taxonomy: Taxonomy) -> None:
         self.taxonomy = taxonomy
+        if QUOTED.fullmatch(text.strip()):  # The caption itself is in quotation marks.
+            text = re.sub('["“”]', " ", text)
         for pattern in (QUOTED, PICTURED, IDIOM, QUESTION):
             text = pattern.sub(lambda match: "#".ljust(len(match[0])), text)
         self.tokens = list(WORD.finditer(text))
@@ -131,7 +135,10 @@ class Caption:
         word, before = self.word(stop - 1), self.word(start - 1)
         opener = self.word(self.phrase_start(start) - 1)
         is_counted = opener in DETERMINERS or opener.isdigit() or opener in ("no", "any")
-        if self.tokens[start][0].istitle() and self.tokens[start - 1][0].islower() and start:
+        follows_word = self.tokens[start - 1][0].islower() or (
+            is_content(before) and word not in self.taxonomy.everyday
+        )
+        if start and self.tokens[start][0].istitle() and follows_word:
             return word in self.taxonomy.everyday and not self.is_doubtful(word) and is_counted  # Or it is a name.
         if stop - start > 1:
             return True
@@ -152,6 +159,11 @@ class Caption:
         is_listed = opener in ("", ",", "and", "-", ".", "\n") and self.word(stop) in ("", ",", ".", "and", ":", "\n")
         return is_listed and self.word(stop - 1) not in ADJECTIVES
 
+    def speaks_of_animals(self) -> bool:
+        return any(
+            "animal" in self.taxonomy.lineage(self.taxonomy.find([word]) or "") for word in set(self.words) - KIN
+        )
+
     def names(self) -> Iterator[tuple[str, int, int]]:
         """Each noun phrase's thing, and its words' indices. The longest known name wins."""
         start = 0
@@ -159,6 +171,8 @@ class Caption:
             stops = range(min(start + LONGEST_NAME, len(self.words)), start, -1)
             found = ((self.taxonomy.find(self.words[start:stop]), stop) for stop in stops)
             name, stop = next((pair for pair in found if pair[0] and self.can_begin(start, pair[1])), (None, start + 1))
+            if name in KIN and self.speaks_of_animals():
+                name = None
             if name and self.stands_as_noun(start, stop) and not self.qualifies_next(stop):
                 is_toy = TOYS & set(self.words[self.phrase_start(start) : start])
                 yield "teddy bear" if is_toy and "animal" in self.taxonomy.lineage(name) else name, start, stop
