@@ -19,10 +19,11 @@ SHAPES = [*generation.SHAPES, "questions"]
 @click.option("--method", "methods", type=click.Choice([*models.FIRST_METHODS, "authors"]), multiple=True)
 @click.option("--shape", "shapes", type=click.Choice(SHAPES), multiple=True)
 @click.option("--device", default="cpu")
+@click.option("--dtype", default="bfloat16", help="For the torch part.")
 @click.option("--rounds", default=3)
 @click.option("--tokens", type=click.IntRange(3), help="New tokens.  [default: 12 at 7B on a CPU, else 48]")
 @click.option("--work", type=Path, default=Path.home() / ".cache" / "tokeneng-benchmarks", help="Needs about 50 GB.")
-def main(names, parts, methods, shapes, device, rounds, tokens, work):
+def main(names, parts, methods, shapes, device, dtype, rounds, tokens, work):
     """Time tokeneng against stock transformers."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
@@ -37,8 +38,10 @@ def main(names, parts, methods, shapes, device, rounds, tokens, work):
             exporting.benchmark(name, work, rounds)
         if "torch" in parts:
             chosen = methods or {"llava-7b": [*models.FIRST_METHODS, "authors"], "llava-next-7b": ["seeme"]}.get(name)
-            sizes = shapes or {"llava-7b": ["usual", "questions"], "llava-next-7b": ["usual"]}.get(name, SHAPES)
-            generation.benchmark(name, work, chosen or ["paint", "seeme", "authors"], sizes, device, rounds, count)
+            chosen = chosen or ["paint", "seeme", *["authors"] * (not name.startswith("qwen"))]
+            usual_only = large or name.startswith("qwen")
+            sizes = shapes or (["usual", *["questions"] * (name == "llava-7b")] if usual_only else SHAPES)
+            generation.benchmark(name, work, chosen, sizes, device, rounds, count, dtype)
         if "onnx" in parts and name in ("smolvlm", "llava-7b"):
             graphs.benchmark(name, work, methods or ["paint", "seeme"], device, rounds, count)
         if "eval" in parts and name == "smolvlm":

@@ -16,7 +16,9 @@ SHAPES |= {"long-batch": (5700, 8)}
 
 
 def load_processor(name, work):
-    processor = AutoProcessor.from_pretrained(models.source(name, work), padding_side="left")
+    # Qwen's stock processor needs torchvision, for video.
+    folder = models.export(name, "pai", work) if name.startswith("qwen") else models.source(name, work)
+    processor = AutoProcessor.from_pretrained(folder, padding_side="left", trust_remote_code=True)
     if name in models.REAL:
         processor.image_processor.size = {"longest_edge": models.LONGEST_EDGE}
     return processor
@@ -60,8 +62,8 @@ def time_questions(stock, ours, processor, rounds):
     print_table("Six questions about one image, three tokens each", ["", "Seconds", "Speed"], rows)
 
 
-def benchmark(name, work, methods, shapes, device, rounds, tokens):
-    stock, processor = load_stock(name, work, device)
+def benchmark(name, work, methods, shapes, device, rounds, tokens, dtype):
+    stock, processor = load_stock(name, work, device, dtype)
     ours = {m: models.on_weights_of(stock, models.export(name, m, work)) for m in methods if m != "authors"}
     for shape in shapes:
         if shape == "questions":
@@ -78,10 +80,9 @@ def benchmark(name, work, methods, shapes, device, rounds, tokens):
                 calls[f"{method}, compiled"] = partial(calls[method], cache_implementation="static")
             medians(calls, 2)  # Compiles, and records the CUDA graphs.
         figures = medians(calls, rounds)
-        first, later, slots = figures["stock"]
-        rows = [
-            [label, f"{a:.2f}", f"{a / first:.2f}x", f"{b * 1e3:.1f}", f"{b / later:.2f}x", f"{c / slots:.2f}x"]
-            for label, (a, b, c) in figures.items()
-        ]
-        header = ["", "First token (s)", "Time", "Each token (ms)", "Time", "Cache"]
+        rows = []
+        for label, own in figures.items():
+            first, later, slots, reading = (f"{a / b:.2f}x" for a, b in zip(own, figures["stock"], strict=True))
+            rows.append([label, f"{own[0]:.2f}", first, reading, f"{own[1] * 1e3:.1f}", later, slots])
+        header = ["", "First token (s)", "Time", "Decoder's time", "Each token (ms)", "Time", "Cache"]
         print_table(f"{name}, {shape}: {tuple(inputs['input_ids'].shape)} tokens", header, rows)

@@ -1,4 +1,4 @@
-"""The models that are timed: real SmolVLM, and random LLaVAs in the Hub's layout."""
+"""The models that are timed: real SmolVLM, and random LLaVAs and Qwens in the Hub's layout."""
 
 import json
 import re
@@ -16,12 +16,21 @@ CLIP |= {"num_attention_heads": 16, "num_hidden_layers": 24, "patch_size": 14}
 VICUNA = {"model_type": "llama", "max_position_embeddings": 8192, "rms_norm_eps": 1e-5, "vocab_size": 32064}
 LLAVA = {"model_type": "llava", "image_token_index": 32000, "text_config": VICUNA, "vision_config": CLIP}
 PINPOINTS = [[336, 672], [672, 336], [672, 672], [1008, 336], [336, 1008]]
+QWEN = {"model_type": "qwen2_5_vl", "image_token_id": 32000, "tie_word_embeddings": False, "vocab_size": 152064}
+QWEN |= {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28}
+QWEN |= {"num_key_value_heads": 4, "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]}}
+QWEN_TOWER = {"hidden_size": 1280, "intermediate_size": 3420, "num_heads": 16, "out_hidden_size": 3584}
+QWEN_PIXELS = 1300 * 28 * 28  # About 1,300 visual tokens.
 RANDOM = {
     "llava-7b": LLAVA,
     "llava-next-7b": LLAVA | {"model_type": "llava_next", "image_grid_pinpoints": PINPOINTS},
     "llava-quarter": LLAVA
     | {"text_config": VICUNA | {"hidden_size": 1024, "intermediate_size": 2752, "num_attention_heads": 8}}
     | {"vision_config": CLIP | {"hidden_size": 256, "intermediate_size": 1024, "num_attention_heads": 4}},
+    "qwen-7b": QWEN | {"vision_config": QWEN_TOWER},
+    "qwen-quarter": QWEN
+    | {"hidden_size": 896, "intermediate_size": 4736, "num_attention_heads": 7, "num_key_value_heads": 1}
+    | {"vision_config": {"hidden_size": 320, "intermediate_size": 855, "num_heads": 4, "out_hidden_size": 896}},
 }
 REAL = {"smolvlm": "HuggingFaceTB/SmolVLM-256M-Instruct"}
 LONGEST_EDGE = 1024  # SmolVLM then makes five tiles.
@@ -54,6 +63,11 @@ def write_processor(folder, config):
         "preprocessor_config": {"size": {"shortest_edge": 336}, "crop_size": 336, "image_grid_pinpoints": PINPOINTS}
         | {"image_processor_type": f"{'LlavaNext' if anyres else 'CLIP'}ImageProcessor"},
     }
+    if config["model_type"] == "qwen2_5_vl":
+        files["tokenizer_config"]["extra_special_tokens"] = {"image_token": "<image>"}
+        files["processor_config"] = {"processor_class": "Qwen2_5_VLProcessor"}
+        sizes = {"min_pixels": QWEN_PIXELS, "max_pixels": 2 * QWEN_PIXELS}
+        files["preprocessor_config"] = {"image_processor_type": "Qwen2VLImageProcessor", **sizes}
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
 
@@ -63,12 +77,16 @@ def write_weights(folder, config):
         options = json.loads(json.dumps({key: value for key, value in config.items() if key != "model_type"}))
         shapes = AutoModelForImageTextToText.from_config(CONFIG_MAPPING[config["model_type"]](**options)).state_dict()
     generator, shards, weight_map, size = torch.Generator().manual_seed(0), [{}, {}, {}], {}, 0
-    noise = (0.02 * torch.randn(1 << 28, generator=generator)).bfloat16()  # Each weight is a slice of this.
+    largest = max(value.numel() for value in shapes.values())
+    noise = (0.02 * torch.randn(2 * largest, generator=generator)).bfloat16()  # Each weight is a slice of this.
     total = sum(value.numel() for value in shapes.values())
     for key, value in shapes.items():
         key = re.sub(r"^model\.vision_tower\.(vision_model\.)?", "vision_tower.vision_model.", key)
-        key = key.replace("model.language_model", "language_model.model").replace("lm_head", "language_model.lm_head")
-        shards[3 * size // total][key.removeprefix("model.")], size = value.shape, size + value.numel()
+        if config["model_type"] != "qwen2_5_vl":
+            key = key.replace("model.language_model", "language_model.model")
+            key = key.replace("lm_head", "language_model.lm_head").removeprefix("model.")
+        shards[3 * size // total][key] = value.shape
+        size += value.numel()
     for number, shard in enumerate(shards, 1):
         name, weights = f"model-{number:05}-of-00003.safetensors", {}
         for key, shape in shard.items():

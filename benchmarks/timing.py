@@ -32,8 +32,14 @@ def seconds(call):
 
 
 def time_generate(model, inputs, tokens, **options):
-    """Seconds to the first token, seconds for each later one, and the cache's slots after the prompt."""
-    stamps, start = [], now()
+    """Seconds to the first token and for each later one, the cache's slots, and the decoder's part of the first."""
+    stamps, entered, start = [], [], now()
+
+    def enter(*_):
+        entered.append(now())
+        hook.remove()
+
+    hook = model.get_decoder().layers[0].register_forward_pre_hook(enter)
 
     def stamp(_, scores):
         if len(stamps) < 2:  # Later steps are left to run without waiting for the device.
@@ -47,7 +53,7 @@ def time_generate(model, inputs, tokens, **options):
     slots = sum(int(layer.get_seq_length()) - steps + 1 for layer in cache.layers)
     if contrast := getattr(cache, "request", None) and cache.request.sequences.get("contrast"):
         slots += sum(layer.get_seq_length() - steps + 1 for layer in contrast.layers.values())
-    return stamps[0] - start, later, slots
+    return stamps[0] - start, later, slots, stamps[0] - entered[0]
 
 
 def medians(contenders, rounds):

@@ -57,7 +57,9 @@ class Plain:
             attentions.append(scores.masked_fill(window[:, None] != window, -math.inf).softmax(-1)[None])
 
         modules = dict(self.stock.named_modules())
-        towers = [m for name, m in modules.items() if "vision" in name and re.search(r"(self_attn|\d.attention)$", name)]
+        towers = [
+            m for name, m in modules.items() if "vision" in name and re.search(r"(self_attn|\d.attention)$", name)
+        ]
         hooks = [m.register_forward_hook(lambda _, __, output: attentions.append(output[1])) for m in towers]
         for name, module in modules.items():
             if "visual.blocks" in name and name.endswith(".attn"):
@@ -177,7 +179,7 @@ class Plain:
         self.deep = [torch.zeros_like(hidden).index_put((visual,), torch.cat(level)) for level in levels]
 
     def logits(self, hidden):
-        return self.stock.lm_head(self.decoder.norm(hidden[-1]))
+        return self.stock.get_output_embeddings()(self.decoder.norm(hidden[-1]))
 
     def states(self, hidden, visual, options=lambda index: {}):
         states = [hidden]
@@ -290,7 +292,8 @@ class Plain:
             self.show(hidden, visual, [one for turn in turns for one in self.noised(turn)])
             scores = (1 + s["alpha"]) * logits - s["alpha"] * self.logits(self.states(hidden, visual)[-1])
         if self.method == "dola":
-            p, early = logits.log_softmax(-1), [self.stock.lm_head(states[j][-1]).log_softmax(-1) for j in s["layers"]]
+            head = self.stock.get_output_embeddings()
+            p, early = logits.log_softmax(-1), [head(states[j][-1]).log_softmax(-1) for j in s["layers"]]
             scores = p - max(
                 early, key=lambda q: sum(kl_div(x, (p.exp() + q.exp()) / 2, reduction="sum") for x in (p, q))
             )

@@ -78,7 +78,8 @@ def test_modeling_file_stands_alone(method, family):
 
 def test_every_method_and_family_is_in_the_matrix():
     assert {*tiny.METHODS, "check"} == set(catalog.METHODS)
-    assert {config["model_type"] for config in tiny.FAMILIES.values()} == set(catalog.FAMILIES)
+    apart = "instructblip"  # It takes exactly one image in each row, so it has a file of tests of its own.
+    assert {apart, *(config["model_type"] for config in tiny.FAMILIES.values())} == set(catalog.FAMILIES)
 
 
 @pytest.mark.parametrize(

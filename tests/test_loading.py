@@ -196,7 +196,10 @@ def test_images_as_people_have_them(tmp_path):
         assert np.array_equal(open_photo(tmp_path / name), expected.convert("RGB")), name
 
 
-@pytest.mark.parametrize("family", ["llava", "idefics3", "llava_next"])
+DRAWN = ("llava", "idefics3", "llava_next", "qwen2_5_vl", "gemma3", "internvl", "llava_onevision")
+
+
+@pytest.mark.parametrize("family", [name for name in DRAWN if name in FAMILIES])
 def test_inspect(make_case, family, photo_file, tmp_path):
     paint, seeme = (make_case(family, method) for method in ("paint", "seeme"))
     plain, result = paint.plain(), tokeneng.inspect(paint.folder, photo_file, tmp_path / "paint.png", dtype="float32")

@@ -67,6 +67,7 @@ NEWER = {
     "qwen2_5_vl": QWEN
     | QWEN_TEXT
     | {"rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}, "tie_word_embeddings": False}
+    | {"bos_token_id": 1, "eos_token_id": 2}
     | {"vision_config": QWEN_VISION | {"window_size": 16, "fullatt_block_indexes": [2]}},
     "qwen3_vl": QWEN
     | {"text_config": QWEN_TEXT | {"head_dim": 16, "rope_scaling": MROPE | {"mrope_section": [4, 2, 2]}}}
@@ -130,7 +131,7 @@ def edit_json(path, **changes):
 
 def hub_key(key, family):
     """The names that the Hub's LLaVA files use. Modern names would hide a missing rename."""
-    if family in ("idefics3", "smolvlm", "qwen3_vl", "qwen3_5"):
+    if family in ("idefics3", "smolvlm", "qwen3_vl", "qwen3_5", "instructblip"):
         return key
     if family == "qwen2_5_vl":
         return key.replace("model.language_model.", "model.").replace("model.visual.", "visual.")
@@ -195,8 +196,12 @@ def build(name, folder):
     if name == "mplug_owl2":
         return build_mplug_owl2(folder)
     config = json.loads(json.dumps(FAMILIES[name]))
-    (folder / "config.json").write_text(json.dumps(config))
     write_processor(folder, config)
+    return write_model(name, config, folder)
+
+
+def write_model(name, config, folder):
+    (folder / "config.json").write_text(json.dumps(config))
     model = AutoModelForImageTextToText.from_config(CONFIG_MAPPING[config.pop("model_type")](**config))
     generator, weights = torch.Generator().manual_seed(0), {}
     for key, value in sorted((hub_key(k, name), v) for k, v in model.state_dict().items()):
@@ -205,6 +210,10 @@ def build(name, folder):
             weights[key] = 0.2 * draw + key.endswith("weight")
         else:
             weights[key] = draw * (1.0 if "embed_tokens" in key else 1.3 * value[0].numel() ** -0.5)
+        if name == "qwen3_5" and re.search(r"language_model.*(?<!linear_attn\.)norm\.weight", key):
+            weights[key] -= 1  # These norms add 1 to their weights.
+        if key.endswith("A_log"):
+            weights[key] -= 3  # A state that fades slowly, so that the image still counts in the answer.
         if "lm_head" in key:
             weights[key][320:] = 0  # Keeps image placeholders out of answers.
     if name == "qwen3_5":

@@ -81,14 +81,18 @@ class Answerer:
             self.loaded = (folder, model, processor)
         return self.loaded[1:]
 
+    def read_anew(self, image: str, prompt: str) -> Reading:
+        _, model, processor = self.loaded
+        inputs = encode_chat(processor, [open_photo(self.files[image])], prompt)
+        return Reading(model.read_images(**inputs)[0], prompt, inputs["input_ids"][0].tolist())
+
     def read(self, base: str, image: str, prompt: str) -> Reading:
         """An image's reading, reused where it holds all that the current method needs."""
-        _, model, processor = self.loaded
+        _, model, _ = self.loaded
         key = (base, self.image_ids[image])
         if (known := self.readings.get(key)) and all(map(model.current_method().can_use, known.pictures)):
             return known
-        inputs = encode_chat(processor, [open_photo(self.files[image])], prompt)
-        reading = Reading(model.read_images(**inputs)[0], prompt, inputs["input_ids"][0].tolist())
+        reading = self.read_anew(image, prompt)
         self.kept_bytes += 0 if known else sum(picture.embeds.nbytes for picture in reading.pictures)
         if known or self.kept_bytes < PICTURE_BYTES:
             self.readings[key] = reading
@@ -100,6 +104,8 @@ class Answerer:
         if len(batch) > 1 and rows_interfere(model):
             return [record for one in batch for record in self.generate([one], readings, tokens)]
         own = [readings[image] for image, _ in batch]
+        if getattr(model, "reads_instruction", False):
+            own = [r if r.prompt == p else self.read_anew(i, p) for r, (i, p) in zip(own, batch, strict=True)]
         rows = [question_rows(processor, r.ids, 1, [r.prompt, p])[1] for r, (_, p) in zip(own, batch, strict=True)]
         padded = pad_rows(rows, processor.tokenizer.pad_token_id or 0, after_prefix=len(readings) == 1)
         options = {"max_new_tokens": tokens, "do_sample": False, "num_beams": 1}

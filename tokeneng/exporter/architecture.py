@@ -55,11 +55,11 @@ def recognise(config: dict[str, Any], name: str, folder: Path | None = None) -> 
         )
     layout = catalog.layout(family)
     # Qwen2.5-VL's files give the decoder's settings at the top.
-    text = config.get("text_config") or {
+    text: dict[str, Any] = config.get("text_config") or {
         key: config[key] for key in (*SIZE_KEYS, "use_sliding_window") if key in config
     }
     text = {"model_type": next(iter(layout.decoders))} | text
-    vision = {"model_type": next(iter(layout.towers))} | (config.get("vision_config") or {})
+    vision: dict[str, Any] = {"model_type": next(iter(layout.towers))} | (config.get("vision_config") or {})
     for part, own, supported in (("decoder", text, layout.decoders), ("vision tower", vision, layout.towers)):
         if own["model_type"] not in supported:
             raise ValueError(

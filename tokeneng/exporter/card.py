@@ -1,12 +1,11 @@
 """The model card of an export."""
 
-import json
 import re
 from collections.abc import Mapping
 from dataclasses import fields
-from string import Template
 from typing import Any
 
+import jinja2
 import yaml
 
 from ..cards import catalog
@@ -21,14 +20,6 @@ LICENCE_KEYS = ("license", "license_name", "license_link")
 LLAMA2_NOTICE = (
     "Llama 2 is licensed under the LLAMA 2 Community License, Copyright (c) Meta Platforms, Inc. All Rights Reserved."
 )
-ONNX_USE = """
-The ONNX graphs hold the method too, with the settings below fixed. They run without torch:
-
-```bash
-pip install onnxruntime transformers pillow jinja2
-python run_onnx.py --image photo.jpg --prompt "Describe this image."
-```
-"""
 
 
 def as_text(text: object) -> str:
@@ -61,19 +52,9 @@ def licence_text(licence: Mapping[str, str], source: Source, known: Mapping[str,
     return f"{text} {LLAMA2_NOTICE}" if (licence or known).get("license") == "llama2" else text
 
 
-def weights_text(manifest: Manifest) -> str:
-    if adapter := manifest.source.get("adapter"):
-        return f"The weights are the base model's, with the adapter {as_text(adapter['name'])} merged in."
-    is_unchanged = any(entry.get("from_source") for entry in manifest.files.values())
-    return "Nothing was trained: the weights are the base model's, " + (
-        "byte for byte." if is_unchanged else "converted to safetensors with equal values."
-    )
-
-
 def render_card(
     manifest: Manifest, source: Source, architecture: Architecture, settings: Settings, checkpoint: str
 ) -> str:
-    facts = catalog.method_facts(settings.method)
     licence = base_licence(source)
     name, repo, commit = (manifest.source[key] for key in ("name", "repo", "commit"))
     onnx = manifest.format == "onnx"
@@ -85,25 +66,20 @@ def render_card(
         "tags": ["tokeneng", *settings.method.split("+"), "hallucination-mitigation", "custom_code", *["onnx"] * onnx],
     }
     link = f"[{as_text(name)}](https://huggingface.co/{repo}/tree/{commit})"
-    return Template((catalog.CARDS / "card.md").read_text(encoding="utf-8")).substitute(
+    environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
+    environment.filters["as_text"] = as_text
+    return environment.from_string((catalog.CARDS / "card.md").read_text(encoding="utf-8")).render(
         metadata=yaml.safe_dump(metadata, sort_keys=False).strip(),
-        name=as_text(manifest.source.get("adapter", manifest.source)["name"]),
+        source=manifest.source,
+        adapter=manifest.source.get("adapter"),
         base=link if repo else as_text(name),
-        title=facts["title"],
-        summary=facts["summary"],
-        weights=weights_text(manifest),
+        facts=catalog.method_facts(settings.method),
+        layout=architecture.layout,
+        is_unchanged=any(entry.get("from_source") for entry in manifest.files.values()),
         modeling_file=architecture.modeling_file(settings.method),
         checkpoint=ascii(checkpoint).replace("`", r"\x60").replace("<", r"\x3c"),
-        stock_class=f"{architecture.layout.title}ForConditionalGeneration",
-        onnx=ONNX_USE if onnx else "",
-        settings="\n".join(
-            f"| `{item.name}` | {json.dumps(getattr(settings, item.name))} | {item.metadata['doc']} |"
-            for item in fields(settings)
-        ),
+        onnx=onnx,
+        settings=[(item.name, getattr(settings, item.name), item.metadata["doc"]) for item in fields(settings)],
         measured=measured_text(None if "adapter" in manifest.source else repo, settings),
-        checked=facts["checked"],
-        published=f"\nFrom the paper, and not rerun by us. {facts['published']}\n" if "published" in facts else "",
-        differences="\n".join(f"- {line}" for line in facts["differences"]),
         licence=licence_text(licence, source, architecture.known),
-        citations="\n".join(f"- {line}" for line in facts["citations"]),
     )

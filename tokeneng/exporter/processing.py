@@ -16,6 +16,7 @@ from .source import Source
 
 PROCESSOR_FILE = re.compile(
     r"(tokenizer|vocab|added_tokens|special_tokens_map|chat_template|(tokenizer|generation|(pre)?processor)_config)\.json"
+    r"|qformer_tokenizer/((tokenizer|added_tokens|special_tokens_map|tokenizer_config)\.json|vocab\.txt)"
     r"|tokenizer\.model|merges\.txt|(chat_template|additional_chat_templates/[\w-]+)\.jinja"
 )
 # Files that can change what a checkpoint loads as.
@@ -61,6 +62,8 @@ def complete_processor(folder: Path, architecture: Architecture, method: str) ->
     for path in (folder / name for name in CONFIGS if (folder / name).exists()):
         if (swapped := swap_classes(content := read_json(path), architecture.layout.processor_swaps)) != content:
             write_json(path, swapped)
+    if architecture.layout.chat_template and not any(folder.glob("chat_template.*")):
+        (folder / "chat_template.jinja").write_text(architecture.layout.chat_template, encoding="utf-8")
     defaults = architecture.layout.processor_defaults(architecture.config)
     if own := architecture.layout.processor:
         defaults.setdefault("processor_class", own)

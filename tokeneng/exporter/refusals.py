@@ -22,7 +22,7 @@ OTHER_DECODING = (
 )
 KNOWN_PART = re.compile(
     r"(model\.)?(language_model|text_model|vision_tower|vision_model|multi_modal_projector|connector|image_newline"
-    r"|lm_head|embed_tokens|layers|norm|visual_abstractor|visual|mtp)\b"
+    r"|lm_head|embed_tokens|layers|norm|visual_abstractor|visual|mtp|qformer|query_tokens|language_projection)\b"
 )
 LAYER_WEIGHT = re.compile(r"(model\.)?(language|text)_model\.(model\.)?layers\.(?P<layer>\d+)\.(?P<name>.+)")
 PLAIN_WEIGHTS = r"(self_attn\.[qkvo]_proj|mlp\.(gate|up|down)_proj|\w+_layernorm)\.weight|.*\.inv_freq"

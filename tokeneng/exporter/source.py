@@ -46,7 +46,7 @@ class Source:
 
 
 def folder_source(folder: Path) -> Source:
-    paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*")]
+    paths = [*folder.iterdir(), *folder.glob("additional_chat_templates/*"), *folder.glob("qformer_tokenizer/*")]
     return Source(
         folder.name, {p.relative_to(folder).as_posix(): p.stat().st_size for p in paths if p.is_file()}, folder
     )

@@ -16,27 +16,36 @@ from .loading import load
 from .reviews import draw_review
 
 COLOURS = {"local": "#ff7a00", "summary": "#00b7ff", "boosted": "#ff7a00", "kept": "#00d26a", "fused": "#ff3dcb"}
-GAP, LEGEND, SIDE = 4, 40, 336  # In pixels.
+GAP, LEGEND, SIDE, CELL = 4, 40, 336, 20  # In pixels.
+
+
+def surviving_tokens(model: Any, input_ids: torch.Tensor, picture: Any) -> list[int]:
+    """The tokens whose rotary positions reach the layers above the cut, in their order there."""
+    seen = []
+
+    def record(_: object, args: tuple[torch.Tensor, ...], kwargs: dict[str, torch.Tensor]) -> None:
+        seen.append(kwargs["position_ids"] if "position_ids" in kwargs else args[1])
+
+    with model.text_decoder.rotary_emb.register_forward_pre_hook(record, with_kwargs=True):
+        model(input_ids, pictures=[[picture]], logits_to_keep=1)
+    whole, pruned = (positions.flatten(0, -2).T.tolist() for positions in (seen[0], seen[-1]))
+    columns = (input_ids[0] == model.config.image_token_id).nonzero()[:, 0].tolist()
+    token_at = {tuple(whole[column]): token for token, column in enumerate(columns)}
+    return [token_at[place] for place in map(tuple, pruned) if place in token_at]
 
 
 def marked_tokens(model: Any, input_ids: torch.Tensor, picture: Any) -> dict[str, list[int]]:
     """Which of a picture's tokens the method acts on, by kind, as the export's own code chooses them."""
     method = model.current_method()
     if hasattr(method, "select"):
-        return {
-            kind: mask.nonzero()[:, 0].tolist()
-            for kind, mask in zip(("local", "summary"), method.select(picture), strict=True)
-        }
-    if hasattr(method, "cut"):
-        output = model(input_ids, pictures=[[picture]], logits_to_keep=1)
-        cache = next(value for value in output.values() if hasattr(value, "request"))
-        columns = (input_ids[0] == model.config.image_token_id).nonzero()[:, 0].tolist()
-        whole, pruned = (cache.request.sequences[name] for name in ("main", "pruned"))
-        tokens = [columns.index(position) for position in pruned.positions[pruned.images >= 0].tolist()]
+        local, summary = (mask.nonzero()[:, 0].tolist() for mask in method.select(picture))
+        return {"local": local, "summary": summary}
+    if method.settings.method in ("seeme", "fastv"):
+        tokens = surviving_tokens(model, input_ids, picture)
         notes = method.prepare(picture)
         fused = min(method.settings.select, len(notes["pool"])) if "pool" in notes else 0  # They stand first.
         return {"kept": tokens[fused:], "fused": tokens[:fused]}
-    if hasattr(method.settings, "start_layer"):
+    if method.settings.method == "pai":
         return {"boosted": list(range(len(picture.embeds)))}
     raise ValueError(
         f"{method.settings.method} chooses no image tokens. Inspect a check, paint, pai, seeme or fastv export."
@@ -50,29 +59,32 @@ def crop_images(processor: Any, pixels: torch.Tensor) -> list[Image.Image]:
     return [Image.fromarray(crop.numpy()).resize((SIDE, SIDE)) for crop in values]
 
 
-def draw_crop(crop: Image.Image, cells: dict[str, set[int]], side: int) -> Image.Image:
+def draw_crop(crop: Image.Image, cells: dict[str, set[int]], down: int, across: int) -> Image.Image:
     """Unmarked cells are dimmed. A cell of two kinds gets two frames."""
     drawn = crop.point(lambda value: value * 0.4)
-    pen, frames = ImageDraw.Draw(drawn), [0] * side**2
+    pen = ImageDraw.Draw(drawn)
+    frames = [0] * (down * across)
     for kind, own in cells.items():
         for cell in sorted(own):
-            left, top, right, bottom = (
-                round(SIDE * edge / side) for edge in (cell % side, cell // side, cell % side + 1, cell // side + 1)
-            )
+            row, column = divmod(cell, across)
+            left, right = (round(crop.width * edge / across) for edge in (column, column + 1))
+            top, bottom = (round(crop.height * edge / down) for edge in (row, row + 1))
             if not frames[cell]:
                 drawn.paste(crop.crop((left, top, right, bottom)), (left, top))
-            inset, frames[cell] = 3 * frames[cell], frames[cell] + 1
-            pen.rectangle(
-                (left + inset, top + inset, right - 1 - inset, bottom - 1 - inset), outline=COLOURS[kind], width=2
-            )
+            inset = 3 * frames[cell]
+            frames[cell] += 1
+            frame = (left + inset, top + inset, right - 1 - inset, bottom - 1 - inset)
+            pen.rectangle(frame, outline=COLOURS[kind], width=2)
     return drawn
 
 
 def compose(panels: list[Image.Image], places: list[tuple[int, int]], counts: dict[str, int]) -> Image.Image:
-    width, height = ((max(axis) + 1) * (SIDE + GAP) - GAP for axis in zip(*places, strict=True))
-    sheet = Image.new("RGB", (width, height + LEGEND), "white")
+    pitch_x, pitch_y = (side + GAP for side in panels[0].size)
+    width = (max(column for column, _ in places) + 1) * pitch_x - GAP
+    height = (max(row for _, row in places) + 1) * pitch_y - GAP
+    sheet = Image.new("RGB", (max(width, SIDE), height + LEGEND), "white")
     for panel, (column, row) in zip(panels, places, strict=True):
-        sheet.paste(panel, (column * (SIDE + GAP), row * (SIDE + GAP)))
+        sheet.paste(panel, (column * pitch_x, row * pitch_y))
     pen = ImageDraw.Draw(sheet)
     for index, (kind, count) in enumerate(counts.items()):
         pen.rectangle((8 + 160 * index, height + 11, 26 + 160 * index, height + 29), outline=COLOURS[kind], width=3)
@@ -80,45 +92,52 @@ def compose(panels: list[Image.Image], places: list[tuple[int, int]], counts: di
     return sheet
 
 
-def panel_places(model: Any, processor: Any, inputs: dict[str, Any], count: int) -> list[tuple[int, int]]:
-    """Tiles in their grid, and the overview crop to their right."""
-    if count == 1:
+def panel_places(model: Any, processor: Any, inputs: dict[str, Any], tiles: int, shape: float) -> list[tuple[int, int]]:
+    """Tiles in their grid, and the overview crop to their right. `shape` is the photograph's width over its height."""
+    if not tiles:
         return [(0, 0)]
+    overview = tiles
     if "image_sizes" in inputs:
         from transformers.image_processing_utils import select_best_resolution
 
         size = select_best_resolution(inputs["image_sizes"][0].tolist(), model.config.image_grid_pinpoints)
-        across, overview = size[1] // model.config.vision_config.image_size, 0
-    else:
-        across, overview = processor.decode(inputs["input_ids"][0]).count("<row_1_col_"), count - 1
-    places = [(index % across, index // across) for index in range(count - 1)]
+        across = size[1] // model.config.vision_config.image_size
+        overview = 0
+    elif not (across := processor.decode(inputs["input_ids"][0]).count("<row_1_col_")):
+        divisors = [count for count in range(1, tiles + 1) if tiles % count == 0]
+        across = min(divisors, key=lambda count: abs(count**2 / tiles - shape))
+    places = [(index % across, index // across) for index in range(tiles)]
     places.insert(overview, (across, 0))
     return places
 
 
 def draw_tokens(model: Any, processor: Any, photo: Image.Image, prompt: str) -> tuple[Image.Image, dict[str, Any]]:
-    if hasattr(model.config, "abstractor"):
+    if hasattr(model.config, "abstractor") or hasattr(model.config, "qformer_config"):
         raise ValueError(
             "This model's visual tokens are learned queries, with no place in the image. Inspect another family."
         )
     inputs = encode_chat(processor, [photo], prompt)
     picture = model.read_images(**inputs)[0][0]
     marked = marked_tokens(model, inputs["input_ids"].to(model.device), picture)
-    crops, side = crop_images(processor, inputs["pixel_values"]), math.isqrt(picture.patches_per_crop + 1)
+    _, patches, per_crop, *_ = vars(picture).values()  # Releases name these fields differently.
+    if "image_grid_thw" in inputs:  # The whole photograph is one crop.
+        down, across = (inputs["image_grid_thw"][0, 1:] // model.config.vision_config.spatial_merge_size).tolist()
+        crops = [photo.resize((CELL * across, CELL * down))]
+    else:
+        down = across = math.isqrt(per_crop + 1)
+        crops = crop_images(processor, inputs["pixel_values"])
+
     cells: list[dict[str, set[int]]] = [{kind: set() for kind in marked} for _ in crops]
     for kind, tokens in marked.items():
-        for cell in picture.patches[tokens].tolist():
-            crop, patch = divmod(cell, picture.patches_per_crop)
-            if (
-                cell >= 0 and (patch := patch - picture.patches_per_crop + side**2) >= 0
-            ):  # Newlines and CLS have no place.
+        for cell in patches[tokens].tolist():
+            crop, patch = divmod(cell, per_crop)
+            patch -= per_crop - down * across
+            if cell >= 0 and patch >= 0:  # Newlines and CLS have no place.
                 cells[crop][kind].add(patch)
-    counts, panels = (
-        {kind: len(tokens) for kind, tokens in marked.items()},
-        [draw_crop(*pair, side) for pair in zip(crops, cells, strict=True)],
-    )
-    sheet = compose(panels, panel_places(model, processor, inputs, len(crops)), counts)
-    return sheet, {"tokens": len(picture.embeds), "marked": counts}
+    counts = {kind: len(tokens) for kind, tokens in marked.items()}
+    panels = [draw_crop(crop, own, down, across) for crop, own in zip(crops, cells, strict=True)]
+    places = panel_places(model, processor, inputs, len(crops) - 1, photo.width / photo.height)
+    return compose(panels, places, counts), {"tokens": len(picture.embeds), "marked": counts}
 
 
 @torch.no_grad()

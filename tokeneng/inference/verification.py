@@ -78,6 +78,7 @@ def score_changes(name: str, ours: Any, base: Any, noise: float) -> str:
 def stock_logits(folder: Path, family: str, inputs: dict[str, Any], sequence: Any, like: Any) -> Any:
     """What transformers' own class computes on the same files, for the last steps of a sequence."""
     import torch
+    from torch.nn.functional import pad
     from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 
     config = CONFIG_MAPPING[family].from_dict(base_config(folder))
@@ -85,13 +86,13 @@ def stock_logits(folder: Path, family: str, inputs: dict[str, Any], sequence: An
         folder, config=config, dtype=like.dtype, trust_remote_code=False
     )
     inputs = {name: value.to(like.dtype) if value.is_floating_point() else value for name, value in inputs.items()}
+    added = sequence.shape[1] - 1 - inputs["input_ids"].shape[1]
+    inputs |= {name: pad(value, (0, added)) for name, value in inputs.items() if name.endswith("token_type_ids")}
     inputs |= {"input_ids": sequence[:, :-1], "attention_mask": torch.ones_like(sequence[:, :-1])}
+    if not hasattr(config, "quantization_config"):
+        model.to(like.device)
     with torch.no_grad():
-        return (
-            (model if hasattr(config, "quantization_config") else model.to(like.device))(**inputs, logits_to_keep=STEPS)
-            .logits[0]
-            .float()
-        )
+        return model(**inputs, logits_to_keep=STEPS).logits[0, -STEPS:].float()
 
 
 def compare_onnx(folder: Path, inputs: dict[str, Any], answer: list[int], expected: Any, exact: bool) -> str:

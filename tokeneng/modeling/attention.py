@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
-from transformers import AttentionInterface
+from transformers import AttentionInterface, PreTrainedConfig
 
 from .cache import CacheLayer, Request
 from .tokens import Tokens
@@ -111,7 +111,10 @@ def fused_attention(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor 
 class MitigatedAttention(nn.Module):
     """Mixed into a stock attention module, whose projections, norms and rotary embedding stay its own."""
 
+    config: PreTrainedConfig
     layer_idx: int
+    head_dim: int
+    scaling: float
 
     @property
     def window(self) -> int | None:
@@ -129,7 +132,7 @@ class MitigatedAttention(nn.Module):
         if step is None:
             raise ValueError("The decoder alone would skip the mitigation. Call the whole model, or its `model`.")
         step.attended = True
-        outputs = []
+        outputs: list[Tensor] = []
         for segment in step.segments:
             q, k, v = (part[:, :, segment.columns] for part in (self.rescale(queries), keys, values))
             if segment.layers is not None:
@@ -152,7 +155,8 @@ class MitigatedAttention(nn.Module):
 
 
 def hand_over(module: MitigatedAttention, *inputs: Tensor, **options: Step) -> tuple[Tensor, None]:
-    return module.attend(*inputs[:3], step=options.get("step")), None  # type: ignore[misc]
+    queries, keys, values, *_ = inputs
+    return module.attend(queries, keys, values, options.get("step")), None
 
 
 @functools.cache
@@ -169,9 +173,14 @@ def blank_module(name: str, *bases: type) -> nn.Module:
     return object.__new__(combined_class(name, *bases))
 
 
-def mitigate(attention: nn.Module, *mixins: type) -> None:
+def mix_into(module: object, name: str, *mixins: type) -> None:
+    bases: tuple[type, ...] = (*mixins, type(module))
+    module.__class__ = combined_class(name, *bases)
+
+
+def mitigate(attention: MitigatedAttention, *mixins: type) -> None:
     """Make a stock module an instance of the method's class. Its own config keeps others from switching it back."""
-    attention.__class__ = combined_class(mixins[-1].__name__, *mixins, type(attention))
+    mix_into(attention, mixins[-1].__name__, *mixins)
     attention.config = copy.copy(attention.config)
     attention.config._attn_implementation = "mitigated"
 

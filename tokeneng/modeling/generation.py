@@ -14,7 +14,10 @@ from .questions import answer_rows, encode_questions, rows_interfere
 from .settings import Settings
 from .tokens import Picture
 
-IMAGE_INPUTS = ("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "batch_num_images")
+IMAGE_INPUTS = (
+    *("pixel_values", "pixel_attention_mask", "image_sizes", "image_grid_thw", "batch_num_images"),
+    *("qformer_input_ids", "qformer_attention_mask"),
+)
 LATER_ARGUMENTS = ("prefix_allowed_tokens_fn", "synced_gpus", "assistant_model", "streamer")
 
 
@@ -92,10 +95,12 @@ class Generation(GenerationMixin):
         if options.pop("check", None):
             raise ValueError("The self-check is off, or this checkpoint has none. Export with --method check.")
         criteria = StoppingCriteriaList(turn.criteria)
-        return super().generate(turn.prompt, stopping_criteria=criteria, turn=turn, **options)
+        return GenerationMixin.generate(self, turn.prompt, stopping_criteria=criteria, turn=turn, **options)
 
     def ask(self, processor: Any, images: Any, prompts: Sequence[str], **options: Any) -> list[str]:
         """Answer each prompt about the same image or list of images, reading them once. `options` go to `generate`."""
+        if self.reads_instruction and not isinstance(prompts, str) and len(prompts) > 1:
+            return [self.ask(processor, images, [prompt], **options)[0] for prompt in prompts]
         inputs = encode_questions(processor, images, prompts)
         ids, mask = inputs.pop("input_ids"), inputs.pop("attention_mask")
         with torch.no_grad():

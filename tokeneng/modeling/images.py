@@ -24,6 +24,7 @@ class ImageReading:
     plan_images: ClassVar[Callable[..., list[Plan]]]  # The family's function, as described in `Layout`.
     image_marks = ("", "")  # What the processor writes around the visual tokens of an image that has one crop.
     template_mark: str | None = None  # What a chat template writes for an image, if not the image token.
+    reads_instruction = False  # Whether visual tokens depend on the prompt, so that prompts cannot share them.
 
     def feature_layer(self, depth: int) -> int:
         """The vision layer whose output feeds the projector."""

@@ -56,3 +56,5 @@ class Layout:
     processor: str | None = None  # A processor class in its model.py, where transformers' own will not do.
     processor_swaps: Mapping[str, str] = field(default_factory=dict)  # Classes to name in place of the source's.
     oldest_transformers: int = 2  # The first minor release of transformers 5 that it is written for.
+    chat_template: str | None = None  # For a family whose checkpoints have none.
+    ran_on_real_weights: bool = False

@@ -8,11 +8,11 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import GenerationMixin
+from transformers import GenerationMixin, PreTrainedModel
 from transformers.cache_utils import Cache, DynamicCache
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 
-from .attention import Step, combined_class, mitigate
+from .attention import Step, mitigate, mix_into
 from .cache import CacheLayer, Request
 from .compat import CACHE
 from .images import ImageReading
@@ -26,6 +26,7 @@ UNSUPPORTED = (
     "inputs_embeds",
     "mm_encoder_outputs",
     "image_hidden_states",
+    "interpolate_pos_encoding",
     "pixel_values_videos",
     "vision_aspect_ratio",
     "vision_feature_layer",
@@ -83,7 +84,7 @@ class MitigatedModel(ImageReading, GenerationMixin):
                 mitigate(layer.self_attn, *self.attention_mixins, self.method_class.attention_class)
         self.method_class.install(self.text_decoder.layers)
         if (inner := getattr(self, "model", self.text_decoder)) is not self.text_decoder:
-            inner.__class__ = combined_class(type(inner).__name__, InnerModel, type(inner))
+            mix_into(inner, type(inner).__name__, InnerModel)
             OWNERS[inner] = weakref.ref(self)
 
     def __setstate__(self, state: dict[str, object]) -> None:
@@ -106,7 +107,7 @@ class MitigatedModel(ImageReading, GenerationMixin):
         return (model, report) if output_loading_info else model
 
     @property
-    def text_decoder(self) -> nn.Module:
+    def text_decoder(self) -> PreTrainedModel:
         return self.model.language_model
 
     @contextmanager
@@ -245,6 +246,8 @@ class MitigatedModel(ImageReading, GenerationMixin):
         pixel_values: Tensor | None = None,
         pixel_attention_mask: Tensor | None = None,
         image_sizes: Tensor | None = None,
+        qformer_input_ids: Tensor | None = None,
+        qformer_attention_mask: Tensor | None = None,
         image_grid_thw: Tensor | None = None,
         batch_num_images: Tensor | None = None,
         attention_mask: Tensor | None = None,
@@ -266,6 +269,8 @@ class MitigatedModel(ImageReading, GenerationMixin):
             pixel_values=pixel_values,
             pixel_attention_mask=pixel_attention_mask,
             image_sizes=image_sizes,
+            qformer_input_ids=qformer_input_ids,
+            qformer_attention_mask=qformer_attention_mask,
             image_grid_thw=image_grid_thw,
             batch_num_images=batch_num_images,
             attention_mask=attention_mask,

@@ -1,10 +1,11 @@
 """The loop over a CLIP or SigLIP tower. It stays on fused attention, and computes saliency on the side."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from functools import reduce
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 
 def patch_saliency(queries: Tensor, keys: Tensor) -> Tensor:
@@ -26,7 +27,7 @@ def split_heads(states: Tensor, heads: int) -> Tensor:
 
 
 def run_tower(
-    layers: nn.ModuleList, hidden: Tensor, outputs: Collection[int], salient: Collection[int], has_cls: bool
+    layers: Sequence[Any], hidden: Tensor, outputs: Collection[int], salient: Collection[int], has_cls: bool
 ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
     """The hidden states numbered in `outputs` (0 is the input), and patch saliency in the `salient` layers."""
     states = {}

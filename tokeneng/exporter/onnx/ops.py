@@ -1,11 +1,12 @@
 """The custom ops that any method gets from its hooks. docs/onnx.md describes their inputs and outputs."""
 
-from typing import Any
+from typing import Any, cast
 
 import onnx
 import torch
 
 from ...modeling.features.guidance import Guided, implausible
+from ...modeling.features.steering import SteeredAttention
 from ...modeling.method import Method
 from ...modeling.tokens import Picture
 from .tracing import custom_op
@@ -29,7 +30,7 @@ def attention_op(method: Method, heads: int, shared_heads: int, width: int, dtyp
 
     def attend(query: Any, keys: Any, values: Any, mask: Any, gains: Any) -> Any:
         query = query.reshape(-1, shared_heads, heads // shared_heads, width)  # Heads that share keys become rows.
-        output = method.attention_class.steer(query, keys, values, mask, gains, method.settings)
+        output = cast(SteeredAttention, method.attention_class).steer(query, keys, values, mask, gains, method.settings)
         return output.reshape(-1, 1, heads * width)
 
     inputs = {"query": (torch.rand(3, 1, heads * width, dtype=dtype), [0])}

@@ -15,12 +15,12 @@ class ChatFormat:
         self.image_token = image_token
         tokenizer = spelling.tokenizer
         marks = [*tokenizer.get_added_vocab(), *re.findall(r"<.+?>", "".join(image_marks))]
-        self.specials = re.compile("|".join([*map(re.escape, marks), r"<row_\d+_col_\d+>"]))
+        self.specials = re.compile("|".join([*map(re.escape, marks), r"<row_\d+_col_\d+>", "</?think>"]))
 
         opening, self.closing = self.render([]).split(SLOT)
         self.user_mark = last_word(opening.removeprefix(tokenizer.bos_token or ""))
         self.usual_preamble = self.plain(opening.rpartition(self.user_mark)[0]) if self.user_mark else ""
-        self.answer_mark = last_word(self.closing)
+        self.answer_mark = last_word(self.closing.partition("<think>")[0])
         placeholder = tokenizer.convert_ids_to_tokens(image_token)
         before, comes_first, gap = self.render([{"type": "image"}]).partition(SLOT)[0].rpartition(mark or placeholder)
         self.image_ending = placeholder + image_marks[1] + (gap if comes_first else "\n")

@@ -64,6 +64,7 @@ class Row:
 
 @dataclass
 class RankedStep(WatchedStep):
+    method: "Pruning"
     rows: list[Row] = field(default_factory=list)
 
 

@@ -23,7 +23,8 @@ PICTURED = re.compile(
 IDIOM = re.compile(
     r"\b(made (out )?(of|from|with) \w+(( or | and |, )\w+)*|(at|fac(es|ing)|from|into|of|on|to(wards?)?) the camera"
     r"|(natural|artificial|ambient|sun|day|soft|warm|diffused?|bright|of|reflects?|the) light"
-    r"|(bird|eye)['’]?s?[- ]eye|batter['’]s box|on board|zebra crossings?|(is|are) an? (bright|dark|deep|light|vibrant|pale) orange(?=[.,])"
+    r"|(bird|eye)['’]?s?[- ]eye|batter['’]s box|on board|zebra crossings?"
+    r"|(is|are) an? (bright|dark|deep|light|vibrant|pale) orange(?=[.,])"
     r"|signs? of|shades? of)\b",
     re.IGNORECASE,
 )
@@ -39,9 +40,9 @@ ADJECTIVES = word_set("""
 """)
 MATERIALS = word_set("glass stone cloth rock wire paper cardboard")  # Things only with a count: "a glass".
 VERBS = word_set("""
-    adorn appear bear block border catch cover cross curl decorate display drink face feature fill float fly form frame gaze
-    graze hang hold lean lie line look move park pass perch play point pose rest ride roll run show sit sleep stand stop
-    stretch support surround swing top tower travel wait walk watch wave wear
+    adorn appear bear block border catch cover cross curl decorate display drink face feature fill float fly form frame
+    gaze graze hang hold lean lie line look move park pass perch play point pose rest ride roll run show sit sleep stand
+    stop stretch support surround swing top tower travel wait walk watch wave wear
 """)
 BODY = word_set("arm back beak chest coat ear foot hand head hoof horn leg mane mouth neck nose paw tail trunk tusk")
 ENDS_NO_COMPOUND = word_set("play sleep close cut hang lean left lie present rest right set sit wait")

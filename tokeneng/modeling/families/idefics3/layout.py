@@ -44,4 +44,5 @@ LAYOUT = Layout(
     plan_tiles,
     processor_defaults,
     towers={"idefics3_vision": 12, "idefics3": 12},
+    ran_on_real_weights=True,
 )

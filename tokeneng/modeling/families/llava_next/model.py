@@ -2,14 +2,14 @@
 
 import torch
 from torch import Tensor
-from transformers import LlavaNextConfig, LlavaNextForConditionalGeneration
+from transformers import LlavaNextConfig, LlavaNextForConditionalGeneration, PreTrainedModel
 
 from ...layout import Plan
 from ..llava.model import LlavaVision
 from .layout import plan_anyres
 
 
-def newline_of(model: torch.nn.Module, features: Tensor) -> Tensor:
+def newline_of(model: PreTrainedModel, features: Tensor) -> Tensor:
     if model.image_newline.is_meta and not features.is_meta:
         raise ValueError("`model.image_newline` is offloaded. Give it a device of its own in `device_map`.")
     return model.image_newline

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import GenerationMixin, LlamaConfig, LlamaModel, LlavaConfig, LlavaProcessor, PreTrainedModel
 from transformers.image_transforms import to_pil_image
 from transformers.image_utils import make_flat_list_of_images
@@ -33,6 +33,9 @@ class Multiway(torch.nn.Module):
 
 class OwlDecoderLayer(LlamaDecoderLayer):
     """It projects for its attention, because the stock module cannot tell visual tokens from text."""
+
+    input_layernorm: nn.Module
+    post_attention_layernorm: nn.Module
 
     def __init__(self, config: LlamaConfig, index: int) -> None:
         super().__init__(config, index)

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import pad
 from transformers.models.qwen2_5_vl.modeling_qwen2_5_vl import apply_rotary_pos_emb_vision
 
@@ -26,7 +26,7 @@ class Saliency:
     layers: dict[int, Tensor]
 
 
-def record_saliency(index: int, attention: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> None:
+def record_saliency(index: int, attention: Any, args: tuple[Tensor], kwargs: dict[str, Any]) -> None:
     if (record := kwargs.get("saliency")) is None or index not in record.layers:
         return
     queries, keys, _ = attention.qkv(args[0]).unflatten(-1, (3, attention.num_heads, -1)).unbind(1)

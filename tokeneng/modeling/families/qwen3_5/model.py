@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from transformers import Qwen3_5Config, Qwen3_5ForConditionalGeneration, Qwen3VLProcessor
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from ...attention import Segment, Step, combined_class
+from ...attention import Segment, Step, mix_into
 from ...cache import CacheLayer
 from ...features.stills import ImagesOnly
 from ..qwen2_5_vl.vision import QwenVision
@@ -37,6 +37,8 @@ class RecurrentState(CacheLayer):
 
 class SegmentedRecurrence(nn.Module):
     """Mixed into the stock module, which would run on from one sequence into the next, and through padding."""
+
+    layer_idx: int
 
     def advance(self, hidden: Tensor, state: list[Tensor]) -> tuple[Tensor, list[Tensor]]:
         index = self.layer_idx
@@ -82,7 +84,7 @@ class MitigatedQwen3_5(QwenVision, Qwen3_5ForConditionalGeneration):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         for module in (layer.linear_attn for layer in self.text_decoder.layers if hasattr(layer, "linear_attn")):
-            module.__class__ = combined_class(type(module).__name__, SegmentedRecurrence, type(module))
+            mix_into(module, type(module).__name__, SegmentedRecurrence)
 
     def cache_layer(self, index: int, static: bool) -> CacheLayer:
         is_recurrent = hasattr(self.text_decoder.layers[index], "linear_attn")

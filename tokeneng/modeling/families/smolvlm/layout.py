@@ -14,4 +14,5 @@ LAYOUT = Layout(
         "SmolVLMImageProcessor": "Idefics3ImageProcessor",
         "SmolVLMImageProcessorFast": "Idefics3ImageProcessor",
     },
+    ran_on_real_weights=True,
 )
