@@ -3,6 +3,7 @@
 import ast
 import re
 import sys
+import textwrap
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
@@ -177,15 +178,15 @@ def modeling_source(method: str, family: str) -> str:
         "ExportModel": f"{prefix}ForConditionalGeneration",
         "export_type": model_type(method, family),
     }
-    guide = ["The section that cites the paper is the method."] * bool(first)
+    facts = catalog.method_facts(method)
+    guide = ["To read the method, start at the sections that cite its paper."] * bool(first)
     guide += ["The self-check begins at the class CheckedGeneration."] * catalog.checks(method)
-    summary = "\n".join(
-        [
-            f"{title} with {catalog.method_facts(method)['title']} built in. Its settings are in config.json.\n",
-            *guide,
-            "The other sections let it act within the stock decoder.",
-        ]
-    )
+    paragraphs = [
+        f"{title} with {facts['title']} built in. Its settings are in config.json.",
+        f"The method {facts['summary']}.",
+        " ".join([*guide, "The other sections let it act within the stock decoder."]),
+    ]
+    summary = "\n\n".join(textwrap.fill(paragraph, 117) for paragraph in paragraphs)
     requirement = link("requirement", {"2": str(catalog.layout(family).oldest_transformers)}, {})
     return with_header(summary, requirement.lstrip() + "\n" + link("checkpoint", names, origins))
 
