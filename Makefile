@@ -16,6 +16,9 @@ PARITY := tests/test_official.py tests/test_matrix.py tests/test_loading.py test
 	pipeline_ask_and_saving_without_tokeneng a_streamer_gets_each_sentence_once_it_is_checked)
 FLOORS := tests/test_scoring.py tests/test_sources.py tests/test_onnx.py::test_official_scores \
 	'tests/test_onnx.py::test_float32[idefics3-seeme]' tests/test_hub.py::test_what_was_downloaded_works_without_the_hub
+# Families that differ from another only in a tower or a decoder, and the rows of the matrix that show such a difference.
+VARIANTS := siglip or mistral or smolvlm
+BASICS := greedy or disabled or padded_batch or static_cache
 PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
 
 .PHONY: demo test test-oldest-torch lint benchmark benchmark-gpu
@@ -24,11 +27,12 @@ demo: .venv/.base
 	$(PIP) scikit-image
 	$(BIN)/python examples/demo.py
 
-test: lint .venv/OLDEST/.done .venv/MIDDLE/.done
+test:
+	$(MAKE) --jobs 2 lint .venv/OLDEST/.done .venv/MIDDLE/.done
 	$(PIP) --upgrade transformers
 	$(PYTEST)
-	PYTHONPATH=$(CURDIR)/.venv/OLDEST $(PYTEST) $(PARITY) $(FLOORS)
-	PYTHONPATH=$(CURDIR)/.venv/MIDDLE $(PYTEST) $(PARITY) -k 'not (siglip or mistral or next or mplug or smolvlm)'
+	PYTHONPATH=$(CURDIR)/.venv/OLDEST $(PYTEST) $(PARITY) $(FLOORS) -k 'not (matrix and ($(VARIANTS))) or $(BASICS)'
+	PYTHONPATH=$(CURDIR)/.venv/MIDDLE $(PYTEST) $(PARITY) -k '(not matrix or $(BASICS)) and not ($(VARIANTS) or next or mplug)'
 
 test-oldest-torch: .venv/.dev .venv/OLDEST/.done .venv/OLD_TORCH/.done
 	PYTHONPATH=$(CURDIR)/.venv/OLDEST:$(CURDIR)/.venv/OLD_TORCH $(PYTEST) $(PARITY) $(FLOORS)

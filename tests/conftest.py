@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import shutil
 import tempfile
@@ -26,6 +27,12 @@ EXPORTABLE = [
 FEWER = {"smolvlm": ("paint", "seeme"), "qwen3_5": ("paint", "vcd"), "qwen3_vl": ("paint", "seeme", "vcd")}
 FEWER = dict.fromkeys(tiny.NEWER, ("paint", "seeme")) | FEWER
 PAIRS = [(family, method) for family, method in EXPORTABLE if method in FEWER.get(family, tiny.METHODS)]
+
+
+def pytest_collection_finish():
+    """The collector would otherwise walk all of torch and transformers again and again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session")

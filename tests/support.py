@@ -64,7 +64,7 @@ def assert_refused(result, *words):
 
 def python(code, *arguments, blocked=(), cwd=None, **environment):
     """Run code in a fresh process that cannot import the `blocked` packages, and return what it prints."""
-    code = f"import sys; sys.modules.update(dict.fromkeys({list(blocked)}))\n{code}"
+    code = f"import gc, sys; gc.disable(); sys.modules.update(dict.fromkeys({list(blocked)}))\n{code}"
     command = [sys.executable, "-c", code, *map(str, arguments)]
     options = {"env": os.environ | environment, "cwd": cwd, "stdin": subprocess.DEVNULL}
     result = subprocess.run(command, capture_output=True, text=True, **options)
