@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import tokeneng
 from tokeneng.evaluation.benchmarks.chair import PROMPT
-from tokeneng.evaluation.image_folder import list_images
+from tokeneng.inference.folders import list_images
 from tokeneng.modeling.chat import encode_chat
 from tokeneng.modeling.photos import open_photo
 

@@ -10,8 +10,8 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import load_file, save_file
-from support import assert_close, assert_refused, cli, load, python, scores
-from tiny import FAMILIES, TINY_LLAVA, edit_json, photo
+from support import Case, assert_close, assert_refused, cli, load, python, scores
+from tiny import FAMILIES, METHODS, TINY_LLAVA, edit_json, photo
 
 import tokeneng
 from tokeneng.inference.loading import pick_dtype
@@ -219,6 +219,18 @@ def test_inputs_that_would_be_ignored(make_case, options):
     case = make_case("llava", "paint")
     with pytest.raises(ValueError, match=next(iter(options))):
         case.model(**case.encode(("what?", [photo(0)])), **options)
+
+
+@pytest.mark.parametrize("method", ["paint", "seeme"])
+@pytest.mark.parametrize("kind", ["linear", "yarn", "llama3"])
+def test_scaled_rotary_positions(source, tmp_path, kind, method):
+    folder = shutil.copytree(source("llava"), tmp_path / "source")
+    rope = {"rope_type": kind, "factor": 4.0, "original_max_position_embeddings": 16}
+    rope |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0} if kind == "llama3" else {}
+    edit_json(folder / "config.json", text_config=FAMILIES["llava"]["text_config"] | {"rope_scaling": rope})
+    case = Case(folder, tokeneng.export(folder, method, tmp_path / "out", settings=METHODS[method]))
+    output = case.generate()
+    assert_close(scores(output), case.expected(output.sequences[0]))
 
 
 def test_ask_with_frequencies_that_follow_the_length(source, tmp_path):

@@ -11,15 +11,18 @@ if TYPE_CHECKING:
     from .exporter.export import export
     from .exporter.push import push
     from .inference.answering import run
+    from .inference.captioning import caption, check
     from .inference.inspection import inspect
     from .inference.loading import load
     from .inference.verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["eval", "export", "inspect", "list", "load", "push", "run", "score", "tune", "verify"]
+__all__ = ["caption", "check", "eval", "export", "inspect", "list", "load", "push", "run", "score", "tune", "verify"]
 
 # Imported on first use, so that a command that needs no torch does not wait for it.
 HOMES = {
+    "caption": "inference.captioning.caption",
+    "check": "inference.captioning.check",
     "eval": "evaluation.evaluate.evaluate",
     "export": "exporter.export.export",
     "inspect": "inference.inspection.inspect",

@@ -89,6 +89,20 @@ loading_options = options(
     click.option("--trust-remote-code", is_flag=True, help="Allow a Hub id, whose code will run."),
     revision_option,
 )
+rows_options = options(
+    click.option("--output", "-o", required=True, help="The .jsonl or .csv file to write."),
+    click.option(
+        "--report",
+        is_flag=False,
+        flag_value="",
+        metavar="[FILE]",
+        callback=lambda _, __, name: name == "" or name or False,
+        help="Also write an HTML page.  [default FILE: named after the output]",
+    ),
+    click.option("--batch-size", default=8),
+    loading_options,
+    json_option,
+)
 push_options = options(
     click.option("--public", is_flag=True, help="Create a public repository, or allow a push to one."),
     click.option("--overwrite-repo", is_flag=True, help="Replace a repository that is not a tokeneng export."),
@@ -193,6 +207,34 @@ def run(
         click.echo(f"\n{explain(answer)}", err=True)
     if answer.stopped_by == "loop_guard":
         click.echo("The loop guard ended the answer where it began to repeat itself.", err=True)
+
+
+def show_rows(as_json: bool, result: dict[str, Any]) -> None:
+    if result:  # Of several processes, the first one prints.
+        text = "{rows} rows in {output}: {trimmed} trimmed, {errors} with an error".format_map(result)
+        show(as_json, result, text + f"\nReport: {result['report']}" * bool(result["report"]))
+
+
+@main.command()
+@click.argument("checkpoint")
+@click.option("--images", required=True, help="A folder, or a .txt file with a path on each line.")
+@click.option("--prompt", default="Describe this image in detail.")
+@click.option("--max-new-tokens", default=256)
+@click.option("--sidecar", is_flag=True, help="Also write a .txt beside each image that has none.")
+@rows_options
+def caption(as_json: bool, **arguments: Any) -> None:
+    """Caption many photographs. A rerun resumes."""
+    show_rows(as_json, tokeneng.caption(**arguments))
+
+
+@main.command()
+@click.argument("checkpoint")
+@click.option("--images", required=True, help="The images' folder.")
+@click.option("--captions", required=True, help="A table of images and captions: CSV, .xlsx, JSON or JSON Lines.")
+@rows_options
+def check(as_json: bool, **arguments: Any) -> None:
+    """Run the self-check on captions that already exist. A rerun resumes."""
+    show_rows(as_json, tokeneng.check(**arguments))
 
 
 @main.command()

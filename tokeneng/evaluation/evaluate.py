@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import __version__
 from ..cards.results import write_into_card
+from ..inference.identity import base_identity, digest
 from ..inference.locating import locate
 from ..plumbing.files import replace_text, write_json
 from .benchmarks import Paths, as_paths, open_benchmark
@@ -16,7 +17,6 @@ from .benchmarks.base import Item
 from .image_folder import ImageFolder
 from .report import render_report
 from .statistics import Baseline
-from .store import base_identity, digest
 
 RESULTS_FORMAT = 1
 

@@ -1,40 +1,26 @@
 """Generating a benchmark's answers: in batches, each image read once, and nothing asked twice."""
 
-import gc
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from ..cards.catalog import CHECK
-from ..inference.loading import load, pick_device, pick_dtype
-from ..modeling.chat import encode_chat
-from ..modeling.check.things import WORD_LIST
+from ..cards.catalog import CHECK, checks
+from ..inference.engine import Engine, Reading, Request
+from ..inference.identity import WeightHashes, base_identity, code_identity, digest, file_digest
 from ..modeling.features.guard import find_repeat
 from ..modeling.photos import open_photo
-from ..modeling.questions import answer_rows, pad_rows, question_rows, rows_interfere
 from ..plumbing.files import read_json
 from ..plumbing.progress import Progress
 from .benchmarks.base import Answered, Item
-from .processes import Processes
-from .store import AnswerStore, WeightHashes, base_identity, digest, file_digest
+from .store import AnswerStore
 
 PICTURE_BYTES = 2_000_000_000  # How much of the vision tower's work is kept for the next run.
 Record = dict[str, Any]
-
-
-@dataclass
-class Reading:
-    """An image as one base model sees it, with the first prompt that was asked about it."""
-
-    pictures: list[Any]
-    prompt: str
-    ids: list[int]
 
 
 def batches(prompts: Mapping[str, list[str]], size: int) -> Iterator[list[tuple[str, str]]]:
@@ -45,8 +31,8 @@ def batches(prompts: Mapping[str, list[str]], size: int) -> Iterator[list[tuple[
         yield from (group[start : start + size] for start in range(0, len(group), size))
 
 
-class Answerer:
-    """Answers items with one export after another, holding one model at a time."""
+class Answerer(Engine):
+    """Answers items with one export after another."""
 
     def __init__(
         self,
@@ -58,33 +44,17 @@ class Answerer:
         device: str | None,
         dtype: str | None,
     ) -> None:
-        if batch_size < 1:
-            raise ValueError("--batch-size must be at least 1.")
+        super().__init__(batch_size, longest_edge, device, dtype)
         self.hashes = WeightHashes(results)
-        self.results, self.files, self.batch_size, self.longest_edge = results, files, batch_size, longest_edge
-        self.processes, self.dtype, self.deadline = Processes(device), dtype, math.inf
+        self.results = results
+        self.files = files
+        self.deadline = math.inf
         self.image_ids = {name: file_digest(path) for name, path in files.items()}
         self.readings: dict[tuple[str, str], Reading] = {}
         self.kept_bytes = 0
-        self.loaded: tuple[Path | None, Any, Any] = (None, None, None)
-
-    def dtype_name(self, folder: Path) -> str:
-        return str(pick_dtype(self.dtype, pick_device(self.processes.device), folder)).removeprefix("torch.")
-
-    def load(self, folder: Path) -> tuple[Any, Any]:
-        if self.loaded[0] != folder:
-            self.loaded = (None, None, None)
-            gc.collect()
-            model, processor = load(
-                folder, device=self.processes.device, dtype=self.dtype, longest_edge=self.longest_edge
-            )
-            self.loaded = (folder, model, processor)
-        return self.loaded[1:]
 
     def read_anew(self, image: str, prompt: str) -> Reading:
-        _, model, processor = self.loaded
-        inputs = encode_chat(processor, [open_photo(self.files[image])], prompt)
-        return Reading(model.read_images(**inputs)[0], prompt, inputs["input_ids"][0].tolist())
+        return self.read_photo(open_photo(self.files[image]), prompt)
 
     def read(self, base: str, image: str, prompt: str) -> Reading:
         """An image's reading, reused where it holds all that the current method needs."""
@@ -98,25 +68,20 @@ class Answerer:
             self.readings[key] = reading
         return reading
 
-    @torch.no_grad()
     def generate(self, batch: list[tuple[str, str]], readings: Mapping[str, Reading], tokens: int) -> list[Record]:
-        _, model, processor = self.loaded
-        if len(batch) > 1 and rows_interfere(model):
-            return [record for one in batch for record in self.generate([one], readings, tokens)]
-        own = [readings[image] for image, _ in batch]
-        if getattr(model, "reads_instruction", False):
-            own = [r if r.prompt == p else self.read_anew(i, p) for r, (i, p) in zip(own, batch, strict=True)]
-        rows = [question_rows(processor, r.ids, 1, [r.prompt, p])[1] for r, (_, p) in zip(own, batch, strict=True)]
-        padded = pad_rows(rows, processor.tokenizer.pad_token_id or 0, after_prefix=len(readings) == 1)
-        options = {"max_new_tokens": tokens, "do_sample": False, "num_beams": 1}
-        texts, output = answer_rows(model, processor, **padded, pictures=[r.pictures for r in own], **options)
-        records: list[Record] = [{"answer": text} for text in texts]
-        for record, review in zip(records, getattr(output, "reviews", ()), strict=False):
-            record |= {"untrimmed": review.untrimmed, "odds": {thing.name: thing.odds for thing in review.things}}
+        _, model, _ = self.loaded
+        requests = []
+        for image, prompt in batch:
+            is_stale = getattr(model, "reads_instruction", False) and readings[image].prompt != prompt
+            requests.append(Request(self.read_anew(image, prompt) if is_stale else readings[image], prompt))
+        records = []
+        for review in self.respond(requests, tokens):
+            findings = {"untrimmed": review.untrimmed, "odds": {thing.name: thing.odds for thing in review.things}}
+            records.append({"answer": review.text, **(findings if checks(model.config.mitigation["method"]) else {})})
         return records
 
     def open_store(self, folder: Path, base: str, settings: Mapping[str, Any] | None, tokens: int) -> AnswerStore:
-        code = settings and [file_digest(p) for p in (*sorted(folder.glob("modeling_*.py")), *folder.glob(WORD_LIST))]
+        code = settings and code_identity(folder)
         run = f"{settings['method'] if settings else 'base'}-{digest(base, settings, code, tokens)}"
         return AnswerStore(self.results / "answers", run, self.processes.rank)
 

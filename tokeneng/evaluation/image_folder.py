@@ -4,50 +4,23 @@ import logging
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
-from PIL import Image
-
+from ..inference.folders import Folder
+from ..inference.image_names import folded
 from ..modeling.photos import open_photo
 from ..plumbing.progress import LateProgress
 from .benchmarks.base import Item
-from .image_names import ImageNames, folded
-
-NOT_PHOTOS = {".eps", ".h5", ".hdf", ".mpeg", ".mpg", ".ps"}  # Pillow knows these, but cannot draw them alone.
 
 
-def list_images(folder: Path) -> list[Path]:
-    """The images anywhere below a folder. Hidden files, such as those that macOS adds, are none."""
-    if not folder.is_dir():
-        raise FileNotFoundError(f"{folder} is not a folder. Pass the images' folder as --images.")
-    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN} - NOT_PHOTOS
-    return sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in suffixes and path.is_file())
-
-
-class ImageFolder:
+class ImageFolder(Folder):
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        super().__init__(folder)
         self.files: dict[str, Path] = {}  # The images in use, by names that reveal nothing outside the folder.
         self.unreadable: list[str] = []
 
-    @cached_property
-    def names(self) -> list[str]:
-        return [path.relative_to(self.folder).as_posix() for path in list_images(self.folder)]
-
-    @cached_property
-    def index(self) -> ImageNames:
-        return ImageNames({name: name for name in self.names})
-
     def has_any(self, names: Iterable[str]) -> bool:
         return any(map(self.index.matches, names))
-
-    def find(self, name: str) -> Path | None:
-        if (self.folder / name).is_file():
-            return self.folder / name
-        if len(matches := self.index.matches(name)) > 1:
-            raise ValueError(f"'{name}' could be {matches[0]} or {matches[1]}. Write its path below {self.folder}.")
-        return self.folder / matches[0] if matches else None
 
     def short_name(self, name: str, path: Path) -> str:
         """An absolute path stays on this machine."""

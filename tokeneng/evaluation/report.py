@@ -1,29 +1,19 @@
 """A self-contained HTML report of an evaluation."""
 
-import base64
-import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from html import escape
+from itertools import pairwise
 from pathlib import Path
-from string import Template
 from typing import Any
 
 from ..cards.summary import conditions, remarks, table, title
-from ..modeling.photos import open_photo
+from ..inference.gallery import render_page, thumbnail
 from .benchmarks.base import SHORT_ANSWER, Answered, Benchmark
 
 EXAMPLES = 24
 COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fbf")
 LEFT, RIGHT, TOP, BOTTOM = 56, 540, 16, 320  # The plot's edges.
-
-
-def table_html(rows: list[list[str]]) -> str:
-    cells = [
-        [f"<{tag}>{escape(cell)}</{tag}>" for cell in row]
-        for tag, row in zip(["th", *["td"] * len(rows)], rows, strict=False)
-    ]
-    return "\n".join(f"<tr>{''.join(row)}</tr>" for row in cells)
 
 
 def chart_html(results: Mapping[str, Any]) -> str:
@@ -60,52 +50,40 @@ def chart_html(results: Mapping[str, Any]) -> str:
     )
 
 
-def marked(text: str, spans: Sequence[tuple[int, int]]) -> str:
-    html, done = "", 0
-    for start, stop in spans:
-        html, done = f"{html}{escape(text[done:start])}<mark>{escape(text[start:stop])}</mark>", stop
-    return html + escape(text[done:]) if text else "<em>(empty)</em>"
+def marked(text: str, spans: Sequence[tuple[int, int]]) -> list[str]:
+    """A text in pieces, of which every second is one of the spans."""
+    edges = [0, *(edge for span in spans for edge in span), len(text)]
+    return [text[start:stop] for start, stop in pairwise(edges)]
 
 
-def thumbnail(path: Path) -> str:
-    image, buffer = open_photo(path, smallest=420), io.BytesIO()
-    image.thumbnail((420, 420))
-    image.save(buffer, "JPEG", quality=80)
-    return f"data:image/jpeg;base64,{base64.b64encode(buffer.getvalue()).decode()}"
-
-
-def examples_html(
-    names: list[str], benchmark: Benchmark, answers: Sequence[Answered], files: Mapping[str, Path]
-) -> str:
+def examples(benchmark: Benchmark, answers: Sequence[Answered], files: Mapping[str, Path]) -> Iterator[dict[str, Any]]:
     """The items on which the runs differ come first, whichever of them is right."""
     rows = [[(item, text, benchmark.invented(item, text)) for item, text in row] for row in zip(*answers, strict=True)]
     rows.sort(key=lambda row: (len({bool(spans) for *_, spans in row}) == 1, not any(spans for *_, spans in row)))
-    sections = []
     for row in list({row[0][0]: row for row in rows}.values())[:EXAMPLES]:
         item = row[0][0]
-        truth = (
-            item.truth if isinstance(item.truth, str) else ", ".join(sorted(item.truth[0] if item.kind else item.truth))
-        )
-        texts = "".join(
-            f"<div><h3>{escape(name)}</h3><p>{marked(text, spans)}</p></div>"
-            for name, (_, text, spans) in zip(names, row, strict=True)
-        )
-        sections.append(
-            f'<section><figure><img src="{thumbnail(files[item.image])}" alt="{escape(item.image)}"><figcaption>'
-            f"{escape(item.prompt.removesuffix(SHORT_ANSWER))}<br><b>Truth:</b> {escape(truth)}</figcaption></figure>"
-            f'<div class="answers">{texts}</div></section>'
-        )
-    return "\n".join(sections)
+        truth = item.truth
+        if not isinstance(truth, str):
+            truth = ", ".join(sorted(truth[0] if item.kind else truth))
+        yield {
+            "image": item.image,
+            "picture": thumbnail(files[item.image]),
+            "prompt": item.prompt.removesuffix(SHORT_ANSWER),
+            "truth": truth,
+            "answers": [marked(text, spans) for _, text, spans in row],
+        }
 
 
 def render_report(
     results: Mapping[str, Any], benchmark: Benchmark, answers: Sequence[Answered], files: Mapping[str, Path]
 ) -> str:
-    return Template(Path(__file__).with_name("report.html").read_text(encoding="utf-8")).substitute(
-        title=escape(results["benchmark"].upper()),
-        conditions=escape(conditions(results)),
-        table=table_html(table(results)),
-        remarks="".join(f"<p>{escape(line)}</p>" for line in remarks(results)),
+    return render_page(
+        Path(__file__).with_name("report.html"),
+        title=results["benchmark"].upper(),
+        names=[run["name"] for run in results["runs"]],
+        conditions=conditions(results),
+        table=table(results),
+        remarks=remarks(results),
         chart=chart_html(results) if results["recall"] else "",
-        examples=examples_html([run["name"] for run in results["runs"]], benchmark, answers, files),
+        examples=examples(benchmark, answers, files),
     )

@@ -47,8 +47,18 @@ def read_photo(image: Image.Image) -> Image.Image:
     return image
 
 
+def allow_heic(path: Path) -> None:
+    try:
+        from pillow_heif import register_heif_opener
+    except ImportError:
+        raise ValueError(f"{path} needs a reader for HEIC. Run: pip install pillow-heif") from None
+    register_heif_opener()
+
+
 def open_photo(source: str | Path | Image.Image, smallest: int | None = None) -> Image.Image:
     """An upright RGB image, with anything transparent on white. A JPEG may shrink to `smallest` pixels, for speed."""
+    if not isinstance(source, Image.Image) and Path(source).suffix.lower() in (".heic", ".heif"):
+        allow_heic(Path(source))
     try:
         if isinstance(source, Image.Image):
             return read_photo(source)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ...modeling.settings import unknown
-from ..tables import read_records
+from ...plumbing.tables import read_records
 from . import objects, pope
 from .amber import Amber
 from .chair import Chair

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from ...plumbing.files import read_json
-from ..tables import read_records, read_text
+from ...plumbing.replies import read_replies
+from ...plumbing.tables import read_records, read_text
 from ..words import ARTICLES, TOKEN, singular
-from .answers import pair_by_id, read_replies
+from .answers import pair_by_id
 from .base import IMAGE_COLUMN, SHORT_ANSWER, Answered, Benchmark, Item, percent
 from .chair import caption_counts, caption_metrics
 from .replies import plain_reading

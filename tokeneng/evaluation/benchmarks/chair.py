@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...inference.image_names import ImageNames, image_key
 from ...modeling.features.guard import find_repeat
-from ..image_names import ImageNames, image_key
+from ...plumbing.replies import read_replies
 from ..words import is_looping_caption
-from .answers import pair_by_id, read_replies
+from .answers import pair_by_id
 from .base import IMAGE_COLUMN, Answered, Benchmark, Item, harmonic_mean, percent
 from .mentions import Lexicon
 from .objects import Wanted, read_objects

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ...plumbing.files import replace_text
-from ..tables import read_text
+from ...plumbing.tables import read_text
 from ..words import ARTICLES, TOKEN, singular
 
 SYNONYMS_URL = "https://raw.githubusercontent.com/LisaAnne/Hallucination/6e4d33c4bedf6dfcd24c61bf527f40714717be47/data/synonyms.txt"

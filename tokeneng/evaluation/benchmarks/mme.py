@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..tables import read_text
+from ...plumbing.tables import read_text
 from .base import Answered, Item, percent
 from .pope import YesNo, read_label
 

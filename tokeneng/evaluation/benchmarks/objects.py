@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..image_names import image_key
-from ..tables import Record, pick, plain_name, read_document, read_records
+from ...inference.image_names import image_key
+from ...plumbing.tables import Record, pick, plain_name, read_document, read_records
 from .base import IMAGE_COLUMN, NO_LABELS
 
 OBJECTS_COLUMN = ("objects", "objects_present", "object", "labels", "classes", "tags", "class", "category", "label")

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..image_names import ImageNames
-from ..tables import Record, plain_name, read_records
-from .answers import LABEL_COLUMNS, pair_by_id, plain_id, read_replies
+from ...inference.image_names import ImageNames
+from ...plumbing.replies import LABEL_COLUMNS, read_replies
+from ...plumbing.tables import Record, plain_name, read_records
+from .answers import pair_by_id, plain_id
 from .base import IMAGE_COLUMN, NO_LABELS, SHORT_ANSWER, YES_LABELS, Answered, Benchmark, Item, harmonic_mean, percent
 from .replies import plain_reading
 

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...tables import read_text
+from ....plumbing.tables import read_text
 from ...words import singular
 
 COMMON = "@common"

@@ -1,0 +1,133 @@
+"""The file that `caption` and `check` write as they go, and resume after a kill."""
+
+import csv
+import io
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from ..plumbing.files import read_json, write_json
+
+FORMULA = r"'*\s*[=+\-@]"
+
+
+@dataclass
+class Row:
+    image: str
+    text: str = ""
+    things: list[dict[str, Any]] = field(default_factory=list)
+    error: str | None = None
+    checked: bool = False
+    untrimmed: str = ""
+
+
+def as_cell(text: str) -> str:
+    """An apostrophe keeps a spreadsheet from running a cell."""
+    return f"'{text}" if re.match(FORMULA, text) else text
+
+
+def from_cell(cell: str) -> str:
+    return cell[1:] if re.match(f"'{FORMULA}", cell) else cell
+
+
+def printable(text: str) -> str:
+    """Text as both formats can hold it: a file's name need not be UTF-8, and CRLF ends a row."""
+    return text.replace("\r\n", "\n").encode(errors="backslashreplace").decode()
+
+
+class JsonLines:
+    header = b""
+    ending = b"\n"
+
+    def encode(self, row: Row) -> bytes:
+        return json.dumps(asdict(row), ensure_ascii=False).encode(errors="backslashreplace") + self.ending
+
+    def decode(self, line: bytes) -> Row:
+        return Row(**json.loads(line))
+
+
+class Csv(JsonLines):
+    header = (",".join(item.name for item in fields(Row)) + "\r\n").encode("utf-8-sig")  # Excel needs the mark.
+    ending = b"\r\n"
+
+    def encode(self, row: Row) -> bytes:
+        cells = [row.image, row.text, json.dumps(row.things), row.error or "", json.dumps(row.checked), row.untrimmed]
+        line = io.StringIO()
+        csv.writer(line, quoting=csv.QUOTE_ALL).writerow(as_cell(printable(cell)) for cell in cells)
+        return line.getvalue().encode()
+
+    def decode(self, line: bytes) -> Row:
+        if line.endswith(b","):
+            raise ValueError("The last cell is missing.")
+        image, text, things, error, checked, untrimmed = map(from_cell, next(csv.reader([line.decode()], strict=True)))
+        return Row(image, text, json.loads(things), error or None, json.loads(checked.lower()), untrimmed)
+
+
+FORMATS = {".jsonl": JsonLines(), ".csv": Csv()}
+
+
+class RowFile:
+    def __init__(self, path: Path) -> None:
+        if path.suffix.lower() not in FORMATS:
+            raise ValueError(f"{path} must end in .jsonl or .csv. Choose another --output.")
+        self.path = path
+        self.format = FORMATS[path.suffix.lower()]
+        self.state = path.with_name(f".{path.name}.tokeneng")  # What wrote the rows, and a lock.
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.state.mkdir(parents=True, exist_ok=True)
+        try:
+            with FileLock(self.state / "lock", blocking=False):
+                yield
+        except Timeout:
+            raise ValueError(f"Another job is writing {self.path}. Wait for it, or choose another --output.") from None
+
+    def resume(self, job: Mapping[str, Any]) -> list[Row]:
+        """The rows so far, if the same job wrote them."""
+        record = self.state / "job.json"
+        content = self.path.read_bytes() if self.path.exists() else b""
+        if content in (b"", self.format.header):
+            write_json(record, {"format_version": 1, **job})
+            self.path.write_bytes(self.format.header)
+            return []
+        if not record.exists():
+            raise FileExistsError(f"{self.path} exists, with no record of what wrote it. Choose another --output.")
+        earlier = read_json(record)
+        if changed := [name for name, value in job.items() if earlier.get(name) != value]:
+            raise ValueError(
+                f"The rows in {self.path} differ in their {' and '.join(changed)}. Choose another --output."
+            )
+        return self.recover(content)
+
+    def recover(self, content: bytes) -> list[Row]:
+        """A last row that a kill tore is removed."""
+        damaged = ValueError(f"{self.path} was changed, and cannot be resumed. Choose another --output.")
+        if not content.startswith(self.format.header):
+            raise damaged
+        *lines, tail = content.removeprefix(self.format.header).split(self.format.ending)
+        rows = []
+        try:
+            rows += [self.format.decode(line) for line in lines if line.strip()]
+        except (ValueError, TypeError, csv.Error):
+            raise damaged from None
+        if tail:
+            try:
+                mended = [self.format.decode(tail)]
+            except (ValueError, TypeError, csv.Error):
+                mended = []
+            with self.path.open("r+b") as file:
+                file.truncate(len(content) - len(tail))
+            self.append(mended)
+            rows += mended
+        return rows
+
+    def append(self, rows: Sequence[Row]) -> None:
+        with self.path.open("ab") as file:
+            file.write(b"".join(map(self.format.encode, rows)))
