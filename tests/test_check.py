@@ -388,3 +388,13 @@ def test_refusals(case, make_case, photo_file, llava_copy, tmp_path):
         folder = shutil.copytree(case.folder, tmp_path / name, ignore=shutil.ignore_patterns(name))
         with pytest.raises((OSError, ValueError), match=error):
             load(folder)
+
+
+@pytest.mark.parametrize("closing", ["", "\n</think>\n\n"])
+def test_reasoning_is_neither_cut_nor_guarded(make_case, closing):
+    case = make_case("llava", "paint+check")
+    text = f"{chat_text(case.processor, 1, DESCRIBE)}<think>\n{closing}"
+    inputs = dict(case.processor(text=[text], images=[IMAGE], return_tensors="pt"))
+    draft = "It is day. A dog is here. A cat is here. A cat is here. So."
+    with threshold(case, 1e6):
+        assert write(case, texts=[draft], inputs=inputs)[0] == ["It is day." if closing else draft]

@@ -94,6 +94,7 @@ def test_questions_do_not_share_visual_tokens(exported, photo_file, tmp_path):
 def test_verify_and_saving(exported, method, tmp_path):
     case = exported(method)
     assert tokeneng.verify(case.folder)["ok"]
+    assert tokeneng.verify(case.folder, dtype="float16")["checks"]["disabled"].endswith("in float16")
     case.processor.save_pretrained(tmp_path)
     case.model.save_pretrained(tmp_path)
     inputs = encode(AutoProcessor.from_pretrained(tmp_path, trust_remote_code=True), 0)

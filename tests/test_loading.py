@@ -244,6 +244,12 @@ def test_ask_with_frequencies_that_follow_the_length(source, tmp_path):
     assert model.ask(processor, photo(0), prompts, max_new_tokens=8) == alone
 
 
+@pytest.mark.parametrize("device", ["cuda", "mps"])
+def test_gemma_never_gets_float16(tmp_path, device):
+    (tmp_path / "config.json").write_text('{"model_type": "check_gemma3"}')
+    assert pick_dtype(None, torch.device(device), tmp_path) == torch.bfloat16
+
+
 def test_float16_weights_stay_float16_on_cuda(make_case, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: True)
     assert pick_dtype(None, torch.device("cuda"), TINY_LLAVA) == torch.float16

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 import tiny
@@ -10,7 +11,7 @@ import torch
 from peft import IA3Config, LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import ONE, Case, assert_close, assert_refused, cli, load, scores
-from tiny import TINY_LLAVA, edit_json
+from tiny import FAMILIES, NEWER, TINY_LLAVA, edit_json, photo
 from transformers import AutoProcessor
 
 import tokeneng
@@ -189,6 +190,30 @@ def test_private_settings_stay_behind(llava_copy, name):
     folder = tokeneng.export(llava_copy, "paint")
     assert read_json(folder / name) == read_json(clean / name) | {"hub_kwargs": {}}
     assert read_json(folder / INDEX)["metadata"] == {"hub_kwargs": {}}
+
+
+def test_a_vocabulary_on_one_line_is_no_credential(llava_copy):
+    (llava_copy / "vocab.json").write_text(json.dumps({"://'": 1, "_tt": 2, "@": 3}, separators=(",", ":")))
+    assert (tokeneng.export(llava_copy, "paint") / "vocab.json").exists()
+
+
+@pytest.mark.parametrize("family", [name for name in NEWER if name in FAMILIES])
+def test_an_adapter_of_a_newer_family_is_merged(make_case, family):
+    case = make_case(family, "paint")
+    torch.manual_seed(0)
+    tuned = get_peft_model(load(case.source), LoraConfig(target_modules=["gate_proj"], init_lora_weights=False))
+    tuned.save_pretrained("tuned")
+    merged = load(tokeneng.export("tuned", "pai", "out"))
+    inputs = case.encode(("what?", [photo(0)]))
+    assert_close(merged(**inputs).logits, tuned.eval()(**inputs).logits)
+
+
+@pytest.mark.skipif("qwen3_5" not in FAMILIES, reason="It needs transformers 5.27.")
+def test_qwen_stops_at_the_end_of_its_turn(source):
+    folder = shutil.copytree(source("qwen3_5"), "source")
+    Path(folder, "generation_config.json").unlink()
+    edit_json(Path(folder, "config.json"), text_config=FAMILIES["qwen3_5"]["text_config"] | {"eos_token_id": 5})
+    assert load(tokeneng.export(folder, "pai", "out")).generation_config.eos_token_id == [2, 5]
 
 
 def test_credentials_elsewhere(llava_copy):

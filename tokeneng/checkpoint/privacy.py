@@ -21,7 +21,7 @@ SECRET_KEY = re.compile(
 )
 CREDENTIAL = re.compile(
     r"\b((hf|api_org|gh[opsu])_[A-Za-z0-9]{30,}|hf_oauth_\S{30}|github_pat_\w{30}|sk-[\w-]{32}|AKIA[0-9A-Z]{16})"
-    r"|://[^/\s:@]+:[^/\s@]+@|-----BEGIN [A-Z ]*PRIVATE KEY"
+    r"|://[^/\s:@\"]+:[^/\s@\"]+@|-----BEGIN [A-Z ]*PRIVATE KEY"
 )
 PRIVATE_VALUE = re.compile(
     r"^hf_\w{16,}$|(^|[\s='\"])(/[^/\s]+/|~/|[A-Za-z]:[\\/]|\\\\\w)|\b(file|s3|gs|hdfs)://"

@@ -107,7 +107,8 @@ def merge_adapter(adapter: Source, folder: Path) -> None:
     for path in list(folder.glob("merged/*.safetensors*")):
         path.rename(folder / path.name)
     shutil.rmtree(folder / "merged")
-    text = {key: getattr(model.config.text_config, key) for key in ("vocab_size", "tie_word_embeddings")}
+    is_tied = getattr(model.config.text_config, "tie_word_embeddings", model.config.tie_word_embeddings)
+    text = {"vocab_size": model.config.text_config.vocab_size, "tie_word_embeddings": is_tied}
     config |= {"text_config": config["text_config"] | text} if "text_config" in config else text
     config |= {"tie_word_embeddings": model.config.tie_word_embeddings}
     write_json(folder / "config.json", config)

@@ -64,6 +64,8 @@ def complete_processor(folder: Path, architecture: Architecture, method: str) ->
             write_json(path, swapped)
     if architecture.layout.chat_template and not any(folder.glob("chat_template.*")):
         (folder / "chat_template.jinja").write_text(architecture.layout.chat_template, encoding="utf-8")
+    if architecture.layout.reasons:
+        add_end_of_turn(folder, architecture)
     defaults = architecture.layout.processor_defaults(architecture.config)
     if own := architecture.layout.processor:
         defaults.setdefault("processor_class", own)
@@ -72,6 +74,21 @@ def complete_processor(folder: Path, architecture: Architecture, method: str) ->
     saved = read_json(folder / "processor_config.json")
     if (counted := saved | {key: value for key, value in defaults.items() if key != "processor_class"}) != saved:
         write_json(folder / "processor_config.json", counted)
+
+
+def add_end_of_turn(folder: Path, architecture: Architecture) -> None:
+    """Make `generate` stop at the tokenizer's end token too. A fine-tune would run on into turns of its own."""
+    from tokenizers import Tokenizer
+
+    end = read_json(folder / "tokenizer_config.json").get("eos_token")
+    if not (isinstance(end, str) and (folder / "tokenizer.json").exists()):
+        return
+    path = folder / "generation_config.json"
+    generation = read_json(path) if path.exists() else {}
+    known = generation.get("eos_token_id", architecture.text.get("eos_token_id", []))
+    known = known if isinstance(known, list) else [known]
+    if (token := Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id(end)) not in known:
+        write_json(path, generation | {"eos_token_id": [one for one in (token, *known) if one is not None]})
 
 
 def store_longest_edge(folder: Path, edge: int) -> None:

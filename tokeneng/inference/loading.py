@@ -46,6 +46,8 @@ def pick_dtype(name: str | None, device: torch.device, folder: Path) -> torch.dt
         if name not in DTYPES:
             raise ValueError(unknown("dtype", name, DTYPES))
         return DTYPES[name]
+    if device.type != "cpu" and read_json(folder / "config.json")["model_type"].endswith("gemma3"):
+        return torch.bfloat16  # Its activations overflow float16.
     if device.type == "cuda":  # Bfloat16 would round away the last three bits of float16 weights.
         has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if has_bfloat16 and not is_float16(folder) else torch.float16

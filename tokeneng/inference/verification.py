@@ -150,7 +150,7 @@ def verify(
         sequence, base_scores, base_logits = generate_steps(model, inputs)
     if catalog.checks(manifest.method):
         checks["self-check"] = check_findings(model, processor, inputs)
-    like = torch.empty(0, dtype=model.dtype, device=model.device)
+    like = torch.empty(0, dtype=model.get_input_embeddings().weight.dtype, device=model.device)
     del model
     gc.collect()
 

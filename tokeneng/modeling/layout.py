@@ -57,4 +57,5 @@ class Layout:
     processor_swaps: Mapping[str, str] = field(default_factory=dict)  # Classes to name in place of the source's.
     oldest_transformers: int = 2  # The first minor release of transformers 5 that it is written for.
     chat_template: str | None = None  # For a family whose checkpoints have none.
+    reasons: bool = False  # Its template opens a passage of reasoning, and its config misses the end of a turn.
     ran_on_real_weights: bool = False

@@ -53,7 +53,10 @@ class CheckedGeneration(GuardedGeneration):
 
     def reviewer_factory(self, turn: Turn, row: int, forced: bool) -> Callable[[], Reviewer] | None:
         """None for a prompt whose answers are to be left alone. Its answers' reviewers share what the model read."""
-        request, beginning = self.chat.last_request(turn.prompt[row].tolist())
+        prompt = turn.prompt[row].tolist()
+        if self.chat.spelling.opens_reasoning(prompt) and not forced:
+            return None
+        request, beginning = self.chat.last_request(prompt)
         is_plain = not beginning or (is_english_prose(beginning) and not reads_out(beginning))
         if not (forced or (is_plain and asks_for_description(request, self.kinds))):
             return None

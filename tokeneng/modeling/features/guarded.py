@@ -26,6 +26,8 @@ class LoopGuard:
     def stops(self, row: int, answer: list[int]) -> bool:
         if not (is_looping(answer, self.spelling.decode) and self.turn.has_image()[row]):
             return False
+        if self.spelling.opens_reasoning(self.turn.prompt[row].tolist()):
+            return False
         return self.turn.may_stop is None or self.turn.may_stop(row, answer)
 
     def __call__(self, input_ids: Tensor, *_: Any, **__: Any) -> Tensor:

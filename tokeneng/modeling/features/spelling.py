@@ -22,6 +22,10 @@ class Spelling:
         anchor = "\n" if text[:1].isalnum() else "a"
         return self.encode_alone(anchor + text)[len(self.encode_alone(anchor)) :]
 
+    def opens_reasoning(self, prompt: Sequence[int]) -> bool:
+        """Reasoning drafts the answer, so it names things in order to doubt them, and repeats itself."""
+        return self.decode(prompt[-12:], special=True).rstrip().endswith("<think>")
+
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         options = {"skip_special_tokens": not special, "clean_up_tokenization_spaces": False}
         return self.tokenizer.decode([*self.anchor, *tokens], **options)[self.anchor_length :]

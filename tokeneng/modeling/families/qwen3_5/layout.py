@@ -14,4 +14,5 @@ LAYOUT = Layout(
     refused={**NO_GRAPHS, "seeme": UNRANKED, "fastv": UNRANKED},
     processor="Qwen3_5ImageOnlyProcessor",
     oldest_transformers=27,
+    reasons=True,
 )
