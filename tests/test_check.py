@@ -2,9 +2,11 @@
 
 import contextlib
 import copy
+import gc
 import json
 import shutil
 import statistics
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -398,3 +400,16 @@ def test_reasoning_is_neither_cut_nor_guarded(make_case, closing):
     draft = "It is day. A dog is here. A cat is here. A cat is here. So."
     with threshold(case, 1e6):
         assert write(case, texts=[draft], inputs=inputs)[0] == ["It is day." if closing else draft]
+
+
+@pytest.mark.parametrize("method", ["check", "paint+check", "seeme+check"])
+def test_a_cache_is_freed_with_its_output(make_case, method):
+    case = make_case("llava", method)
+    gc.disable()
+    try:
+        _, output = write(case, (DESCRIBE, IMAGE), (DESCRIBE, [photo(1)]))
+        request = weakref.ref(cache_of(output).request)
+        del output
+        assert request() is None
+    finally:
+        gc.enable()

@@ -99,7 +99,7 @@ rows_options = options(
         callback=lambda _, __, name: name == "" or name or False,
         help="Also write an HTML page.  [default FILE: named after the output]",
     ),
-    click.option("--batch-size", default=8),
+    click.option("--batch-size", type=int, help="[default: 16, or 8 for weights over 2 GB]"),
     loading_options,
     json_option,
 )

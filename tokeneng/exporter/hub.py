@@ -14,7 +14,7 @@ import huggingface_hub as hub
 from huggingface_hub import HfApi, RepoFile, errors
 from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
-from ..plumbing.progress import LateProgress
+from ..plumbing.progress import LateProgress, NoProgress
 
 Result = TypeVar("Result")
 LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
@@ -138,8 +138,9 @@ def find_files(repo: str, revision: str | None) -> tuple[str, dict[str, RepoFile
             if is_away and (cached := cached_files(repo, revision)):
                 return cached
             raise
-        with contextlib.suppress(OSError):  # It caches the revision and the listing, and downloads nothing.
-            hub.snapshot_download(repo, revision=revision, allow_patterns=[], tqdm_class=LateProgress)
+        with contextlib.suppress(OSError):  # It caches the revision and the listing.
+            small = ["config.json", "adapter_config.json"]  # It warns if no file matches.
+            hub.snapshot_download(repo, revision=revision, allow_patterns=small, tqdm_class=NoProgress)
         return commit, files
 
     return with_retries(attempt, repo, writing=False)

@@ -13,6 +13,7 @@ from .engine import Engine
 from .folders import Folder
 from .gallery import gallery_path, write_gallery
 from .jobs import Job, Task
+from .loading import weight_bytes
 from .locating import locate
 from .rows import Row, RowFile, from_cell
 
@@ -45,6 +46,13 @@ def read_captions(path: Path, images: Path) -> list[Task]:
     if not any((images / task.image).is_file() for task in tasks):
         raise FileNotFoundError(f"{images} has none of the images in {path}, such as {tasks[0].image}. Check --images.")
     return tasks
+
+
+def pick_batch_size(given: int | None, folder: Path) -> int:
+    """A large model's cache takes gigabytes for each row."""
+    if given is not None:
+        return given
+    return 16 if weight_bytes(folder) < 2e9 else 8
 
 
 def write_sidecars(images: Path, rows: Sequence[Row]) -> None:
@@ -82,7 +90,7 @@ def caption(
     max_new_tokens: int = 256,
     sidecar: bool = False,
     report: str | Path | bool = False,
-    batch_size: int = 8,
+    batch_size: int | None = None,
     longest_edge: int | None = None,
     dtype: str | None = None,
     device: str | None = None,
@@ -94,7 +102,9 @@ def caption(
         raise ValueError("max_new_tokens must be at least 1.")
     root, names = find_photos(Path(images).expanduser())
     folder = locate(checkpoint, trust_remote_code, revision)
-    job = Job(Engine(batch_size, longest_edge, device, dtype), folder, root, prompt, max_new_tokens)
+    job = Job(
+        Engine(pick_batch_size(batch_size, folder), longest_edge, device, dtype), folder, root, prompt, max_new_tokens
+    )
     return work_through(job, [Task(name) for name in names], output, report, sidecar)
 
 
@@ -105,7 +115,7 @@ def check(
     output: str | Path,
     *,
     report: str | Path | bool = False,
-    batch_size: int = 8,
+    batch_size: int | None = None,
     longest_edge: int | None = None,
     dtype: str | None = None,
     device: str | None = None,
@@ -118,5 +128,6 @@ def check(
     folder = locate(checkpoint, trust_remote_code, revision)
     if not checks(read_json(folder / "config.json")["mitigation"]["method"]):
         raise ValueError(f"{checkpoint} has no self-check. Export its base model with --method check.")
-    job = Job(Engine(batch_size, longest_edge, device, dtype), folder, root, PROMPT, None)
+    engine = Engine(pick_batch_size(batch_size, folder), longest_edge, device, dtype)
+    job = Job(engine, folder, root, PROMPT, None)
     return work_through(job, tasks, output, report)

@@ -87,7 +87,12 @@ class Generation(GenerationMixin):
             pictures = self.read_images(input_ids, length, **images)
         turn = Turn(input_ids, length, pictures, list(stopping_criteria or []))
         kwargs.update(zip(LATER_ARGUMENTS, args, strict=False))
-        return self.take_turn(turn, generation_config=generation_config, logits_processor=logits_processor, **kwargs)
+        kwargs |= {"generation_config": generation_config, "logits_processor": logits_processor}
+        try:
+            return self.take_turn(turn, **kwargs)
+        finally:  # These point back to the turn, and would keep its cache alive until the next garbage collection.
+            turn.criteria = turn.watchers = []
+            turn.may_stop = None
 
     def take_turn(self, turn: Turn, **options: Any) -> Any:
         if options.pop("stop_on_repeat", None):

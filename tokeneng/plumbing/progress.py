@@ -40,3 +40,9 @@ class LateProgress(Progress):
 
     def __init__(self, iterable: Any = None, **options: Any) -> None:
         super().__init__(iterable, **options | {"delay": 1})
+
+
+class NoProgress(tqdm):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)  # The Hub's client names its bars.
+        super().__init__(*args, **options | {"disable": True})
