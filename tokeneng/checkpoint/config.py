@@ -19,5 +19,9 @@ def without_mitigation(config: dict[str, Any]) -> dict[str, Any]:
     return base | {"model_type": str(config.get("model_type")).removeprefix(prefix)}
 
 
+def exported_settings(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "config.json")["mitigation"]
+
+
 def base_config(folder: Path) -> dict[str, Any]:
     return without_mitigation(read_json(folder / "config.json"))

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import __version__
 from ..cards.results import write_into_card
+from ..checkpoint.config import exported_settings
 from ..inference.identity import base_identity, digest
 from ..inference.locating import locate
 from ..plumbing.files import replace_text, write_json
@@ -80,7 +81,7 @@ def evaluate(
     files = photos.files
     tokens = max_new_tokens or opened.max_new_tokens
 
-    from .generating import Answerer, exported_settings
+    from .generating import Answerer
 
     answerer = Answerer(folder, files, batch_size=batch_size, longest_edge=longest_edge, device=device, dtype=dtype)
     groups: dict[str, list[Path]] = {}

@@ -14,7 +14,6 @@ from ..inference.engine import Engine, Reading, Request
 from ..inference.identity import WeightHashes, base_identity, code_identity, digest, file_digest
 from ..modeling.features.guard import find_repeat
 from ..modeling.photos import open_photo
-from ..plumbing.files import read_json
 from ..plumbing.progress import Progress
 from .benchmarks.base import Answered, Item
 from .store import AnswerStore
@@ -134,7 +133,3 @@ def base_records(checked: list[Record]) -> list[Record]:
         for record in checked
         if find_repeat(record["untrimmed"]) is None
     ]
-
-
-def exported_settings(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "config.json")["mitigation"]

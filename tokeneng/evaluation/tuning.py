@@ -8,6 +8,7 @@ from typing import Any
 
 from ..cards import catalog
 from ..cards.presets import PRESET_FORMAT
+from ..checkpoint.config import exported_settings
 from ..exporter.export import export
 from ..plumbing.files import write_json
 from ..plumbing.scratch import scratch_folder
@@ -17,7 +18,7 @@ from .benchmarks.chair import PROMPT, Chair
 from .benchmarks.pope import YesNo
 from .calibration import calibrate, calibration_text
 from .evaluate import sample_images
-from .generating import Answerer, exported_settings
+from .generating import Answerer
 from .image_folder import ImageFolder
 from .trials import candidate_settings, measure, object_questions, search
 

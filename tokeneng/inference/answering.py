@@ -15,8 +15,7 @@ from ..modeling.features.guard import stop_reason
 from ..modeling.features.spelling import Spelling
 from ..modeling.photos import open_photo
 from ..modeling.settings import unknown
-from ..plumbing.files import read_json
-from .locating import locate
+from .locating import locate, require_self_check
 
 RUNTIMES = ("torch", "onnx")
 Photo = str | Path | Image.Image
@@ -131,8 +130,8 @@ def run(
     photos = [open_photo(one) for one in ([image] if isinstance(image, Photo) else image)]
     folder = locate(checkpoint, trust_remote_code, revision)
     how = Decoding(max_new_tokens, temperature, top_p, seed, stop_on_repeat)
-    if check and not checks(read_json(folder / "config.json")["mitigation"]["method"]):
-        raise ValueError(f"{checkpoint} has no self-check. Export its base model with --method check.")
+    if check:
+        require_self_check(folder, checkpoint)
     if runtime == "onnx":
         runner = open_runner(folder, device)
         set_longest_edge(runner.processor, longest_edge)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ..cards.catalog import checks
-from ..plumbing.files import read_json, replace_text
+from ..plumbing.files import replace_text
 from ..plumbing.replies import read_replies
 from ..plumbing.tables import read_text
 from .engine import Engine
@@ -14,7 +13,7 @@ from .folders import Folder
 from .gallery import gallery_path, write_gallery
 from .jobs import Job, Task
 from .loading import weight_bytes
-from .locating import locate
+from .locating import locate, require_self_check
 from .rows import Row, RowFile, from_cell
 
 PROMPT = "Describe this image in detail."
@@ -126,8 +125,7 @@ def check(
     root = Path(images).expanduser()
     tasks = read_captions(Path(captions).expanduser(), root)
     folder = locate(checkpoint, trust_remote_code, revision)
-    if not checks(read_json(folder / "config.json")["mitigation"]["method"]):
-        raise ValueError(f"{checkpoint} has no self-check. Export its base model with --method check.")
+    require_self_check(folder, checkpoint)
     engine = Engine(pick_batch_size(batch_size, folder), longest_edge, device, dtype)
     job = Job(engine, folder, root, PROMPT, None)
     return work_through(job, tasks, output, report)

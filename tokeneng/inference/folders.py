@@ -5,9 +5,9 @@ from pathlib import Path
 
 from PIL import Image
 
+from ..modeling.photos import HEIC_SUFFIXES
 from .image_names import ImageNames
 
-PHONE_PHOTOS = {".heic", ".heif"}  # Listed even without their reader, so that none is passed over in silence.
 NOT_PHOTOS = {".eps", ".h5", ".hdf", ".mpeg", ".mpg", ".ps"}  # Pillow knows these, but cannot draw them alone.
 
 
@@ -16,7 +16,7 @@ def list_images(folder: Path) -> list[Path]:
     if not folder.is_dir():
         raise FileNotFoundError(f"{folder} is not a folder. Pass the images' folder as --images.")
     suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN} - NOT_PHOTOS
-    suffixes |= PHONE_PHOTOS
+    suffixes |= HEIC_SUFFIXES  # Listed even without their reader, so that none is passed over in silence.
     return sorted(path for path in folder.rglob("[!.]*") if path.suffix.lower() in suffixes and path.is_file())
 
 

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
+from ..checkpoint.config import exported_settings
 from ..modeling.chat import chat_text, check_context
 from ..modeling.check.review import Review
 from ..modeling.photos import open_photo
-from ..plumbing.files import read_json
 from ..plumbing.progress import Progress
 from .answering import end_tokens
 from .engine import Engine, Request
@@ -59,7 +59,7 @@ class Job:
     def identity(self, state: Path) -> dict[str, Any]:
         return {
             "weights": base_identity(self.folder, WeightHashes(state)),
-            "settings": read_json(self.folder / "config.json")["mitigation"],
+            "settings": exported_settings(self.folder),
             "code": code_identity(self.folder),
             "prompt": self.prompt,
             "command or --max-new-tokens": self.tokens,

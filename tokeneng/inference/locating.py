@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from ..cards.catalog import checks
+from ..checkpoint.config import exported_settings
 from ..checkpoint.manifest import MANIFEST, Manifest
 from ..exporter.source import hub_source, looks_like_hub_id
 from ..plumbing.files import read_json
@@ -29,3 +31,8 @@ def locate(checkpoint: str | Path, trust_remote_code: bool = False, revision: st
     if MANIFEST not in source.files:
         raise ValueError(f"{checkpoint} is not a tokeneng export: it has no {MANIFEST}. Export it first.")
     return source.download(list(Manifest.read(source.download([MANIFEST])).files))
+
+
+def require_self_check(folder: Path, checkpoint: str | Path) -> None:
+    if not checks(exported_settings(folder)["method"]):
+        raise ValueError(f"{checkpoint} has no self-check. Export its base model with --method check.")

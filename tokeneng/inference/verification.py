@@ -50,14 +50,10 @@ def generate_steps(model: Any, inputs: dict[str, Any]) -> Any:
 
 def check_findings(model: Any, processor: Any, inputs: dict[str, Any]) -> str:
     """Make the model write a sentence, and see that the self-check asks about its things and obeys its threshold."""
-    import torch
+    from .engine import Dictation
 
-    script, start = Spelling(processor.tokenizer).encode(SENTENCE), inputs["input_ids"].shape[1]
-
-    def dictate(input_ids: Any, scores: Any) -> Any:
-        chosen = torch.arange(scores.shape[1], device=scores.device) == script[input_ids.shape[1] - start]
-        return chosen.log().expand_as(scores)
-
+    script = Spelling(processor.tokenizer).encode(SENTENCE)
+    dictate = Dictation([script], inputs["input_ids"].shape[1])
     options = {"max_new_tokens": len(script), "do_sample": False, "num_beams": 1, "return_dict_in_generate": True}
     model.config.mitigation = {"threshold": 1e6}
     (review,) = model.generate(**inputs, logits_processor=[dictate], check=True, **options).reviews

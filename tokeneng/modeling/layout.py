@@ -11,6 +11,7 @@ DECODERS = {
     "qwen2": (32, 4096, 22016),
     "qwen3": (32, 4096, 22016),
 }
+NO_PATCHES = "its visual tokens are learned queries, which map to no patches. Use pai, which boosts them all."
 NO_GRAPHS = {"onnx": "only the LLaVA and SmolVLM families have graphs. Use --format torch."}
 
 

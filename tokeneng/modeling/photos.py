@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+HEIC_SUFFIXES = {".heic", ".heif"}
 LONGEST_RATIO = 100  # Processors enlarge the short side, and the long one with it.
 WHITES = (1, 255, 1023, 4095, 16383, 65535)  # Of floats, and of sensors with 8 to 16 bits.
 
@@ -57,7 +58,7 @@ def allow_heic(path: Path) -> None:
 
 def open_photo(source: str | Path | Image.Image, smallest: int | None = None) -> Image.Image:
     """An upright RGB image, with anything transparent on white. A JPEG may shrink to `smallest` pixels, for speed."""
-    if not isinstance(source, Image.Image) and Path(source).suffix.lower() in (".heic", ".heif"):
+    if not isinstance(source, Image.Image) and Path(source).suffix.lower() in HEIC_SUFFIXES:
         allow_heic(Path(source))
     try:
         if isinstance(source, Image.Image):

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from ...cards import catalog
-from ...checkpoint.config import base_config
-from ...plumbing.files import read_json, replace_text, write_json
+from ...checkpoint.config import base_config, exported_settings
+from ...plumbing.files import replace_text, write_json
 from ...plumbing.progress import Progress
 from ..bundle import MODELING, method_class_name, runner_source
 from . import seeme
@@ -21,7 +21,7 @@ from .weights import Weights
 
 def meta_model(folder: Path, dtype: torch.dtype) -> Any:
     """The export's model without its weights."""
-    settings, base = read_json(folder / "config.json")["mitigation"], base_config(folder)
+    settings, base = exported_settings(folder), base_config(folder)
     method, family = settings["method"], base["model_type"]
     parent = getattr(import_module(f"{MODELING}.families.{family}.model"), f"Mitigated{catalog.layout(family).title}")
     method_class = getattr(import_module(f"{MODELING}.methods.{method}.maths"), method_class_name(method))

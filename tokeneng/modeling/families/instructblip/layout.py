@@ -3,9 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...layout import DECODERS, NO_GRAPHS, Layout, Plan
+from ...layout import DECODERS, NO_GRAPHS, NO_PATCHES, Layout, Plan
 
-NO_PATCHES = "its visual tokens are learned queries, which map to no patches. Use pai, which boosts them all."
 TEMPLATE = (
     "{% for message in messages %}{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content if part.type == 'image' %}<image>{{ bos_token }}{% endfor %}"

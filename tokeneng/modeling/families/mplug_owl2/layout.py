@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...layout import Layout, Plan
+from ...layout import NO_PATCHES, Layout, Plan
 
 
 def plan_queries(config: Any, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> list[Plan]:
@@ -17,7 +17,7 @@ LAYOUT = Layout(
     lambda _: {"processor_class": "MplugOwl2Processor"},
     towers={"mplug_owl_vision_model": 24, "clip_vision_model": 24},  # `save_pretrained` writes the second.
     refused={
-        "paint": "its visual tokens are learned queries, which map to no patches. Use pai, which boosts them all.",
+        "paint": NO_PATCHES,
         "onnx": "the decoder's graph has no second set of weights for visual tokens. Use --format torch.",
     },
     processor="MplugOwl2Processor",
