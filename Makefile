@@ -9,7 +9,7 @@ OLDEST := transformers[kernels]==5.2.0 click==8.4.2 filelock==3.32.0 huggingface
 	onnxruntime==1.32.0 onnxscript==0.7.0 openpyxl==3.1.0 pillow==10.1.0
 MIDDLE := transformers[kernels]==5.17.0
 # What lmms-eval imports to run a task. Its own list is many gigabytes.
-LMMS_NEEDS := datasets evaluate jsonlines loguru numexpr openai pytablewriter python-dotenv sacrebleu \
+LMMS_NEEDS := datasets evaluate jsonlines loguru numexpr pytablewriter python-dotenv sacrebleu \
 	scikit-learn tenacity
 PARITY := tests/test_official.py tests/test_matrix.py tests/test_loading.py tests/test_guard.py \
 	$(addprefix tests/test_check.py::test_,it_cuts_what_the_stock_model_denies a_second_turn_sees_the_checked_text \
@@ -54,7 +54,7 @@ benchmark-gpu: .venv/.base
 	touch $@
 
 .venv/.dev: .venv/.base Makefile
-	$(PIP) $(TORCH) --editable '.[dev,onnx]' $(LMMS_NEEDS)
+	$(PIP) $(TORCH) --editable '.[client,dev,onnx,serve]' $(LMMS_NEEDS)
 	$(PIP) --no-deps lmms-eval==0.7.3
 	touch $@
 

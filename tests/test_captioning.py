@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,9 @@ from test_check import NAMES, TEXT, stock_odds
 from tiny import photo
 
 import tokeneng
+from tokeneng.inference.captioners import script
 from tokeneng.inference.captioning import PROMPT
-from tokeneng.inference.engine import Engine
+from tokeneng.inference.engine import Engine, Request
 from tokeneng.inference.rows import Row, RowFile
 from tokeneng.modeling.photos import open_photo
 
@@ -68,11 +70,12 @@ def test_a_kill_at_any_byte_loses_and_repeats_nothing(tmp_path, name):
         file.resume({})
         file.append(rows)
         whole = file.path.read_bytes()
-        for size in range(len(file.format.header), len(whole) + 1):
+        for size in range(len(file.journal.header), len(whole) + 1):
             file.path.write_bytes(whole[:size])
-            file.append(rows[len(file.resume({})) :])
+            file.resume({})
+            file.append(rows[len(list(file.rows())) :])
             assert file.path.read_bytes() == whole, size
-        assert file.resume({}) == rows
+        assert list(file.rows()) == rows
 
 
 def test_resuming_and_refusing_to_mix(make_case, photos, monkeypatch):
@@ -135,3 +138,44 @@ def test_two_processes_equal_one(make_case, photos):
     running = [subprocess.Popen(command, env=os.environ | shared | {"RANK": r, "LOCAL_RANK": r}) for r in "01"]
     assert [process.wait() for process in running] == [0, 0]
     assert rows_of("two.jsonl") == rows_of("one.jsonl")
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [("llava", "vcd+check"), ("idefics3", "seeme+check"), ("qwen3_5", "pai+check"), ("qwen3_vl", "dola+check")]
+    + [("gemma3", "check"), ("mplug_owl2", "check")],
+    ids="+".join,
+)
+def test_finished_rows_leave_the_batch_and_change_nothing(make_case, pair):
+    engine = Engine(4, None, "cpu", "float32")
+    model, _ = engine.load(make_case(*pair).folder)
+    texts = ["A dog is here.", TEXT, "It is day. A cat is here.", "It is a bus. " + TEXT]
+    readings = [engine.see(engine.encode(photo(seed), PROMPT), PROMPT) for seed in range(4)]
+    batch = [Request(one, PROMPT, script(model, text, [2])) for one, text in zip(readings, texts, strict=True)]
+    alone = [engine.respond([request], 0)[0] for request in batch]
+    rows = []
+    model.register_forward_hook(
+        lambda _, __, given, ___: rows.append(given.get("request") and len(given["input_ids"])), with_kwargs=True
+    )
+    for found, expected in zip(engine.respond(batch, 0), alone, strict=True):
+        assert found.things and [t.odds for t in found.things] == pytest.approx(
+            [t.odds for t in expected.things], abs=1e-3
+        )
+    assert list(dict.fromkeys(filter(None, rows))) == [4, 3, 2, 1]
+
+
+def test_a_real_kill(make_case, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("photos").mkdir()
+    for index in range(90):
+        photo(index).save(f"photos/{index:02}.png")
+    folder = make_case("llava", "pai").folder
+    options = "--images photos --max-new-tokens 6 --batch-size 3 --dtype float32 -o rows.csv"
+    with subprocess.Popen([sys.executable, "-m", "tokeneng", "caption", folder, *options.split()]) as job:
+        while job.poll() is None and not (Path("rows.csv").exists() and b"05.png" in Path("rows.csv").read_bytes()):
+            time.sleep(0.005)
+        job.kill()
+    assert 5 < len(rows_of("rows.csv")) < 90
+    for name in ("rows.csv", "whole.csv"):
+        tokeneng.caption(folder, "photos", name, **QUICK)
+    assert rows_of("rows.csv") == rows_of("whole.csv") and len(rows_of("rows.csv")) == 90

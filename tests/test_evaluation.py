@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -10,10 +11,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from support import assert_refused, cli, python
 from tiny import TINY_LLAVA, photo
 
 import tokeneng
+from tokeneng.cards import catalog
 from tokeneng.evaluation.benchmarks import open_benchmark
 from tokeneng.evaluation.benchmarks.base import Item
 from tokeneng.evaluation.benchmarks.pope import YesNo
@@ -21,6 +24,8 @@ from tokeneng.evaluation.generating import Answerer
 from tokeneng.evaluation.image_folder import ImageFolder
 from tokeneng.evaluation.statistics import Baseline
 from tokeneng.evaluation.trials import judge
+from tokeneng.inference import engine
+from tokeneng.modeling.chat import chat_text
 
 QUICK = {"max_new_tokens": 4, "dtype": "float32", "batch_size": 3}
 
@@ -73,10 +78,10 @@ def test_resumes_without_repeating_or_losing(make_case, study):
     whole, path = stored(), next(Path("tokeneng-results/answers").glob("paint*"))
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2 + 7])  # As a kill leaves it.
     assert tokeneng.eval("custom", folder, truth="questions.csv", **study) == first
-    assert len(path.read_text().splitlines()) == len(whole) // 2 + 1
+    assert len(path.read_text().splitlines()) == len(whole) // 2
     photo(99).save("images/P0.png")
     tokeneng.eval("custom", folder, truth="questions.csv", **study)
-    assert len(path.read_text().splitlines()) == len(whole) // 2 + 3
+    assert len(path.read_text().splitlines()) == len(whole) // 2 + 2
 
 
 @pytest.mark.parametrize("launcher", ["accelerate", "mpirun"])
@@ -219,6 +224,69 @@ def test_saying_less_and_looping_win_nothing(tmp_path, synonyms):
     assert [result["verdict"] for result in found.values()] == ["cannot tell", "cannot tell", "better", "worse"]
     rejections = [judge({"chair": result})["rejected"] for result in found.values()]
     assert rejections == [None, "it wins only by saying less", None, "it loops"]
+
+
+def test_captions_that_read_worse_are_not_better(tmp_path, synonyms):
+    (tmp_path / "truth").write_text(json.dumps({str(index): ["cat", "car", "chair"] for index in range(20)}))
+    chair = open_benchmark("chair", tmp_path / "truth", synonyms)
+    texts = {
+        "they repeat more phrases": "The cat has a car with a chair on it with a chair on it.",
+        "more of them run into the loop guard": "A cat is on a car chair. " * 2,
+        "their perplexity is far higher": "Cat the of car a chair.",
+        None: CAPTIONS["honest"].replace("There is a", "A"),
+    }
+
+    def surprises(answered):
+        return [{"surprise": 30 if text.startswith("Cat") else 20, "scored": 10} for _, text in answered]
+
+    baseline = Baseline(chair, [(item, "A cat. A car. A dog.") for item in chair.items], surprises)
+    assert baseline.scores["perplexity"] == pytest.approx(np.exp(2))
+    for fault, text in texts.items():
+        found = baseline.compare([(item, text) for item in chair.items])
+        assert (found["degraded"], found["verdict"]) == (fault, "worse" if fault else "better")
+        assert bool(judge({"chair": found})["rejected"]) == bool(fault)
+
+
+def test_perplexity_is_the_stock_models_and_each_image_is_encoded_once(make_case, study, monkeypatch):
+    encoded, load = [], engine.load
+
+    def counting(*args, **options):
+        model, processor = load(*args, **options)
+        model.model.vision_tower.get_input_embeddings().register_forward_hook(lambda *_: encoded.append(1))
+        return model, processor
+
+    monkeypatch.setattr(engine, "load", counting)
+    cases = [make_case("llava", method) for method in ("seeme", "vcd", "paint")]
+    results = tokeneng.eval("custom", [case.folder for case in cases], truth="objects.json", limit=3, **study)
+    assert len(encoded) == 2 * 3  # Each photograph, and VCD's noised copy.
+    total = count = 0
+    for item in items_of(results):
+        prompt = chat_text(cases[0].processor, 0, item["prompt"])
+        asked, ids = (cases[0].processor.tokenizer.encode(t) for t in (prompt, f"{prompt} {item['answers'][3]}"))
+        labels = torch.tensor([[-100] * len(asked) + ids[len(asked) :]])
+        total += cases[0].stock(torch.tensor([ids]), labels=labels).loss.item() * (len(ids) - len(asked))
+        count += len(ids) - len(asked)
+    assert results["runs"][3]["scores"]["perplexity"] == pytest.approx(np.exp(total / count), rel=1e-3)
+    assert re.search(
+        r"<h1>Invented objects (fell|rose|stayed) .* in 100 captions; ", Path(results["report"]).read_text()
+    )
+
+
+@pytest.mark.parametrize("honest", ["spin", None])
+def test_auto_names_the_method_that_helps_or_none(source, study, monkeypatch, honest):
+    def generate(self, batch, readings, tokens):
+        is_honest = self.loaded[1].current_method().settings.method == honest
+        answer = "A cat." if is_honest else "A cat and a dog."
+        return [{"answer": answer, "untrimmed": answer, "odds": {"cat": 3.0, "dog": 1.0}}] * len(batch)
+
+    monkeypatch.setattr(Answerer, "generate", generate)
+    options = ["--images", "images", "--truth", "objects.json", "--synonyms", study["synonyms"]]
+    printed = cli("tune", "--model", source("llava"), "--method", "auto", *options).stdout
+    assert all(f"| {method} " in printed for method in (*catalog.METHODS, "paint+check"))
+    assert ("--method spin --preset auto-preset.json" if honest else "No method wins") in printed
+    assert Path("auto-preset.json").exists() == bool(honest)
+    if honest:
+        assert tokeneng.export(source("llava"), "spin", "out", preset="auto-preset.json").is_dir()
 
 
 def test_tune_finds_the_setting_that_helps(source, study, monkeypatch):

@@ -15,10 +15,12 @@ from support import ROWS, Case, assert_close, assert_refused, cli, follow, pytho
 
 import tokeneng
 from tokeneng.inference.answering import open_runner
-from tokeneng.modeling.runner.runner import CACHE_ROOM, choose_token
+from tokeneng.modeling.runner.runner import CACHE_ROOM
+from tokeneng.modeling.runner.sampling import choose_token
 
 PAIRS = [("llava", "paint"), ("llava", "seeme"), ("llava-siglip-qwen2", "pai"), ("idefics3", "paint")]
 PAIRS += [("smolvlm", "paint")]
+QWEN = [("qwen2_5_vl", "paint"), ("qwen2_5_vl", "seeme")] * tiny.HAS_NEWER
 PAIRS += [("idefics3", "seeme"), ("llava_next", "paint"), ("llava_next", "seeme"), ("llava-mistral-window", "pai")]
 OPS = {"paint": {"PaintPrepare", "PaintAttention", "Guidance"}, "pai": {"PaiPrepare", "PaiAttention", "Guidance"}}
 OPS["seeme"] = {"SeeMePrepare", "SeeMeSelect", "SeeMeRefine"}
@@ -42,16 +44,16 @@ def assert_same_as_torch(case, rows=ROWS):
         assert_close(follow(runner, case.encode(row), output.sequences[0, -5:]), scores(output), 1e-3)
 
 
-@pytest.mark.parametrize(("family", "method"), PAIRS)
+@pytest.mark.parametrize(("family", "method"), PAIRS + QWEN)
 def test_float32(exported, family, method):
     case = exported(family, method)
     assert_same_as_torch(case, ROWS[:2] if "window" in family else ROWS)
-    functions = set()
+    functions, own = set(), {"PaintSaliency"} if (family, method) in QWEN[:1] else set()
     for path in case.folder.glob("*.onnx"):
         onnx.checker.check_model(path, full_check=True)
         functions |= {(f.domain, f.name) for f in onnx.load(path, load_external_data=False).functions}
         assert b"site-packages" not in path.read_bytes() and b"tokeneng/modeling" not in path.read_bytes()
-    assert functions == {("ai.tokeneng", name) for name in OPS[method]}
+    assert functions == {("ai.tokeneng", name) for name in OPS[method] | own}
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,9 @@ def test_exports_give_the_same_tokens_with_their_own_code_and_with_todays(releas
     marked = []
     for folder in (released / method, tokeneng.export(released / method, output="again")):
         assert tokeneng.run(folder, "images/0.png", **QUICK).token_ids == expected
+        tokeneng.caption(folder, "images", f"{folder.name}.jsonl", prompt="Describe this image.", **QUICK)
+        first = json.loads((released / f"{folder.name}.jsonl").read_text().splitlines()[0])
+        assert first["text"] == tokeneng.run(folder, "images/0.png", **QUICK).text
         marked.append(tokeneng.inspect(folder, "images/0.png", f"{folder.name}.png", dtype="float32")["marked"])
     assert marked[0] == marked[1] and (released / "again.png").read_bytes() == (released / f"{method}.png").read_bytes()
 

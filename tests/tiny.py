@@ -83,7 +83,8 @@ NEWER = {
     "llava_onevision": {"image_token_index": 320, "vision_aspect_ratio": "anyres_max_2"}
     | {"text_config": TEXT | {"model_type": "qwen2"}, "vision_config": SIGLIP, "image_grid_pinpoints": PINPOINTS},
 }
-if tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27):
+HAS_NEWER = tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27)
+if HAS_NEWER:
     FAMILIES |= {name: {"model_type": name, **config} for name, config in NEWER.items()}
 
 QWEN_IMAGES = {"image_processor_type": "Qwen2VLImageProcessor", "patch_size": 4, "merge_size": 2}

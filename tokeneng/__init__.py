@@ -14,10 +14,25 @@ if TYPE_CHECKING:
     from .inference.captioning import caption, check
     from .inference.inspection import inspect
     from .inference.loading import load
+    from .inference.serving import serve
     from .inference.verification import verify
 
 __version__ = "0.1.0"
-__all__ = ["caption", "check", "eval", "export", "inspect", "list", "load", "push", "run", "score", "tune", "verify"]
+__all__ = [
+    "caption",
+    "check",
+    "eval",
+    "export",
+    "inspect",
+    "list",
+    "load",
+    "push",
+    "run",
+    "score",
+    "serve",
+    "tune",
+    "verify",
+]
 
 # Imported on first use, so that a command that needs no torch does not wait for it.
 HOMES = {
@@ -31,6 +46,7 @@ HOMES = {
     "push": "exporter.push.push",
     "run": "inference.answering.run",
     "score": "evaluation.benchmarks.score",
+    "serve": "inference.serving.serve",
     "tune": "evaluation.tuning.tune",
     "verify": "inference.verification.verify",
 }

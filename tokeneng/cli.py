@@ -70,6 +70,15 @@ def show_push(as_json: bool, pushed: Any) -> None:
     show(as_json, asdict(pushed), "\n".join(lines))
 
 
+def spare_torch(arguments: dict[str, Any]) -> None:
+    """The ONNX runner uses transformers, which would spend seconds importing torch."""
+    from .inference.locating import is_standalone
+
+    is_onnx = arguments["runtime"] == "onnx" or is_standalone(Path(arguments["checkpoint"]).expanduser())
+    if is_onnx and click.get_current_context().obj == OWN_PROCESS:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 revision_option = click.option("--revision", help="Branch, tag or commit of a Hub repository.")
 model_option = click.option(
@@ -89,7 +98,11 @@ loading_options = options(
     click.option("--trust-remote-code", is_flag=True, help="Allow a Hub id, whose code will run."),
     revision_option,
 )
+runtime_option = click.option(
+    "--runtime", type=click.Choice(["torch", "onnx"], case_sensitive=False), help="[default: torch, if the export can]"
+)
 rows_options = options(
+    click.argument("checkpoint", required=False),
     click.option("--output", "-o", required=True, help="The .jsonl or .csv file to write."),
     click.option(
         "--report",
@@ -99,7 +112,11 @@ rows_options = options(
         callback=lambda _, __, name: name == "" or name or False,
         help="Also write an HTML page.  [default FILE: named after the output]",
     ),
-    click.option("--batch-size", type=int, help="[default: 16, or 8 for weights over 2 GB]"),
+    click.option("--server", metavar="URL", help="An OpenAI-compatible server, in place of an export."),
+    click.option("--model", metavar="NAME", help="The server's model."),
+    click.option("--threshold", type=float, help="For a server: the log-odds below which a thing is denied."),
+    click.option("--batch-size", type=int, help="[default: 16; 8 for weights over 2 GB; 32 in flight to a server]"),
+    runtime_option,
     loading_options,
     json_option,
 )
@@ -148,7 +165,8 @@ def main() -> None:
     type=click.Choice(["torch", "onnx"], case_sensitive=False),
     help="onnx adds graphs.  [default: torch, or an earlier export's]",
 )
-@click.option("--quantize", metavar="int8", help="Quantize the ONNX decoder, for CPUs.")
+@click.option("--quantize", metavar="int8", help="Quantize the ONNX graphs, for CPUs.")
+@click.option("--standalone", is_flag=True, help="Write only what onnxruntime needs.")
 @click.option("--dtype", metavar="float16", help="The ONNX graphs' dtype, for CUDA.  [default: float32]")
 @click.option("--push-to-hub", metavar="REPO", help="Publish it. Without --output, nothing is kept locally.")
 @push_options
@@ -184,7 +202,7 @@ def push(as_json: bool, **arguments: Any) -> None:
 @click.option("--no-loop-guard", is_flag=True, help="Let the answer repeat itself.")
 @click.option("--check/--no-check", default=None, help="Whether the self-check acts.  [default: on descriptions]")
 @click.option("--compare", is_flag=True, help="Also give the unmitigated answer.")
-@click.option("--runtime", type=click.Choice(["torch", "onnx"], case_sensitive=False), default="torch")
+@runtime_option
 @loading_options
 @json_option
 def run(
@@ -193,8 +211,7 @@ def run(
     """Answer a prompt about images, with a folder or Hub id."""
     if more_images and len(image) > 1:
         raise click.UsageError("The images' order is ambiguous. List them all after one --image, or give each its own.")
-    if arguments["runtime"] == "onnx" and click.get_current_context().obj == OWN_PROCESS:
-        sys.modules["torch"] = None  # type: ignore[assignment]  # transformers would spend seconds importing it.
+    spare_torch(arguments)
     answer = tokeneng.run(image=image + more_images, stop_on_repeat=not no_loop_guard, **arguments)
     show(
         as_json,
@@ -216,7 +233,6 @@ def show_rows(as_json: bool, result: dict[str, Any]) -> None:
 
 
 @main.command()
-@click.argument("checkpoint")
 @click.option("--images", required=True, help="A folder, or a .txt file with a path on each line.")
 @click.option("--prompt", default="Describe this image in detail.")
 @click.option("--max-new-tokens", default=256)
@@ -228,7 +244,6 @@ def caption(as_json: bool, **arguments: Any) -> None:
 
 
 @main.command()
-@click.argument("checkpoint")
 @click.option("--images", required=True, help="The images' folder.")
 @click.option("--captions", required=True, help="A table of images and captions: CSV, .xlsx, JSON or JSON Lines.")
 @rows_options
@@ -239,6 +254,21 @@ def check(as_json: bool, **arguments: Any) -> None:
 
 @main.command()
 @click.argument("checkpoint")
+@click.option("--host", default="127.0.0.1", help="Any address but loopback needs an API key.")
+@click.option("--port", default=8000, type=click.IntRange(0, 65535), help="0 picks a free one.")
+@click.option("--api-key", help="What clients must send.  [default: the variable TOKENENG_API_KEY]")
+@click.option("--batch-size", default=8)
+@runtime_option
+@loading_options
+def serve(**arguments: Any) -> None:
+    """Answer OpenAI's chat completions with an export."""
+    spare_torch(arguments)
+    tokeneng.serve(**arguments)
+
+
+@main.command()
+@click.argument("checkpoint")
+@click.option("--source", help="The model that a standalone export was made from.  [default: its Hub repository]")
 @device_options
 @click.option("--trust-remote-code", is_flag=True, help="Run code that is not tokeneng's own.")
 @revision_option
@@ -313,16 +343,16 @@ def score(as_json: bool, **arguments: Any) -> None:
 @json_option
 def eval_(as_json: bool, **arguments: Any) -> None:
     """Measure exports beside their base model. A rerun resumes."""
-    from .cards.summary import conditions, markdown, remarks, table
+    from .cards.summary import conditions, remarks, tables
 
     if "report" in (results := tokeneng.eval(**arguments)):  # Of several processes, the first one prints.
-        lines = [markdown(table(results)), "", conditions(results), *remarks(results), f"Report: {results['report']}"]
+        lines = [tables(results), "", conditions(results), *remarks(results), f"Report: {results['report']}"]
         show(as_json, results, "\n".join(lines))
 
 
 @main.command()
 @model_option
-@click.option("--method", required=True, help=METHOD_HELP)
+@click.option("--method", required=True, help=f"{METHOD_HELP} auto compares them.")
 @revision_option
 @generation_options
 @click.option("--share", type=float, help="For check: the share of things to deny.  [default: the model's]")
@@ -342,7 +372,7 @@ def tune(as_json: bool, **arguments: Any) -> None:
         lines = [markdown(trial_table(result["trials"])), "", *lines]
     lines += [f"The budget left {result['untried']} settings untried."] * bool(result["untried"])
     if result["preset"]:
-        export = ["--model", arguments["model"], "--method", arguments["method"], "--preset", result["preset"]]
+        export = ["--model", arguments["model"], "--method", result["method"], "--preset", result["preset"]]
         lines.append(f"To export it: tokeneng export {shlex.join(export)}")
     show(as_json, result, "\n".join(lines))
 

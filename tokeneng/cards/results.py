@@ -10,7 +10,7 @@ from typing import Any
 from ..modeling.settings import Settings
 from ..plumbing.files import read_json, replace_text
 from . import catalog
-from .summary import conditions, markdown, table
+from .summary import conditions, tables
 
 UNMEASURED = (
     "This method is unmeasured with these settings on this model's real weights, so it may help or harm. "
@@ -22,8 +22,8 @@ UNMEASURED = (
 def results_text(results: Mapping[str, Any]) -> str:
     """The table of a base model's run and one export's."""
     base, run = results["runs"]
-    rows = table({**results, "runs": [base | {"name": "base model"}, run | {"name": "this checkpoint"}]})
-    return f"{markdown(rows)}\n\n{conditions(results)}"
+    text = tables({**results, "runs": [base | {"name": "base model"}, run | {"name": "this checkpoint"}]})
+    return f"{text}\n\n{conditions(results)}"
 
 
 def measured_text(repo: str | None, settings: Settings) -> str:

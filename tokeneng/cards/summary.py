@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 TITLES = {"chair_s": "CHAIRs", "chair_i": "CHAIRi", "f1": "F1", "yes_ratio": "Said yes", "chair": "CHAIR"}
+READING = ("repeating", "repeated_phrases", "perplexity")
 PROBLEMS = ("empty", "unparsed", "missing")
 
 
@@ -31,14 +32,28 @@ def table(results: Mapping[str, Any]) -> list[list[str]]:
     return rows
 
 
+def reading_table(results: Mapping[str, Any]) -> list[list[str]]:
+    """Whether the captions still read well."""
+    rows = [["Model", *map(title, READING)]]
+    for run in results["runs"]:
+        intervals = [f" {bracket(run['changes'][metric])}" if "changes" in run else "" for metric in READING]
+        rows.append([run["name"], *(f"{run['scores'][m]:.1f}{i}" for m, i in zip(READING, intervals, strict=True))])
+    return rows
+
+
+def tables(results: Mapping[str, Any]) -> str:
+    has_reading = all(metric in run["scores"] for run in results["runs"] for metric in READING)
+    return markdown(table(results)) + (f"\n\n{markdown(reading_table(results))}" if has_reading else "")
+
+
 def trial_table(trials: Sequence[Mapping[str, Any]]) -> list[list[str]]:
     """The settings that `tune` tried, by the values in which they differ."""
     first = trials[0]["settings"]
-    varied = [name for name in first if any(trial["settings"][name] != first[name] for trial in trials)]
-    varied = varied or list(first)[1:]
+    varied = [name for name in first if any(trial["settings"].get(name) != first[name] for trial in trials)]
+    varied = ["method"] if "method" in varied else varied or list(first)[1:]
     return [[*varied, "Gain (points)", "Outcome"]] + [
         [
-            *(json.dumps(trial["settings"][name]) for name in varied),
+            *(json.dumps(trial["settings"][name]).strip('"') for name in varied),
             f"{trial['gain']:+.1f}",
             f"rejected: {trial['rejected']}" if trial["rejected"] else "ahead" if trial["beats_base"] else "not ahead",
         ]
@@ -70,6 +85,8 @@ def remarks(results: Mapping[str, Any]) -> list[str]:
     if unreadable := results["setup"].get("unreadable"):
         lines.append(f"Left out as unreadable: {', '.join(unreadable[:10])}{', ...' * (len(unreadable) > 10)}")
     for run in results["runs"]:
+        if run.get("degraded"):
+            lines.append(f"The captions of {run['name']} read worse: {run['degraded']}.")
         if unjudged := run["scores"].get("unjudged"):
             lines.append(f"Not judged for {run['name']}, as the truth does not track them: {most_named(unjudged)}.")
     return lines

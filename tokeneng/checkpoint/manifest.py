@@ -25,7 +25,9 @@ class Manifest:
     format: str = "torch"
     format_version: int = FORMAT_VERSION
     tokeneng_version: str = __version__
-    longest_edge: int | None = None  # Where the export set one. Otherwise the file leaves it out.
+    # The file leaves these out where they are None.
+    longest_edge: int | None = None
+    standalone: bool | None = None
 
     @classmethod
     def read(cls, folder: Path) -> "Manifest":

@@ -29,6 +29,10 @@ def plain_key(key: str) -> str:
     return re.sub(r"^(language|text)_model\.", "", key)
 
 
+def weight_bytes(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
+
+
 def read_header(path: Path) -> Header:
     with path.open("rb", buffering=0) as file:
         length = int.from_bytes(file.read(8), "little")

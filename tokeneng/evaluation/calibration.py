@@ -14,6 +14,10 @@ DENY_ALL = 1e6  # Under this threshold every glimpse is asked about every thing,
 SHARES = np.linspace(0, 1, 21)
 
 
+class NothingNamed(ValueError):
+    pass
+
+
 def calibrate(
     answerer: Answerer, folder: Path, settings: Mapping[str, Any], items: Sequence[Item], tokens: int
 ) -> dict[str, Any]:
@@ -23,7 +27,7 @@ def calibrate(
     ]
     odds = [value for record in records for value in record["odds"].values()]
     if not odds:
-        raise ValueError(
+        raise NothingNamed(
             f"The {len(records)} captions named nothing to check. Use photographs of things, "
             "or raise --budget or --max-new-tokens."
         )

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,7 @@ def evaluate(
     files = photos.files
     tokens = max_new_tokens or opened.max_new_tokens
 
-    from .generating import Answerer
+    from .generating import Answerer, reading_order
 
     answerer = Answerer(folder, files, batch_size=batch_size, longest_edge=longest_edge, device=device, dtype=dtype)
     groups: dict[str, list[Path]] = {}
@@ -89,9 +90,12 @@ def evaluate(
         groups.setdefault(base_identity(one, answerer.hashes), []).append(one)
     runs, answers = [], []
     for group in groups.values():
-        mitigated = [answerer.answer(one, exported_settings(one), opened.items, tokens) for one in group]
-        base = answerer.answer(group[-1], None, opened.items, tokens)
-        baseline, name = Baseline(opened, base), "base" if len(groups) == 1 else f"base of {names[group[0]]}"
+        order = sorted(group, key=lambda one: reading_order(exported_settings(one)["method"]))
+        found = {one: answerer.answer(one, exported_settings(one), opened.items, tokens) for one in order}
+        mitigated = [found[one] for one in group]
+        base = answerer.answer(order[-1], None, opened.items, tokens)
+        baseline = Baseline(opened, base, partial(answerer.surprises, order[-1]))
+        name = "base" if len(groups) == 1 else f"base of {names[group[0]]}"
         runs.append({"name": name, "scores": baseline.scores, "curve": baseline.curve()})
         for one, answered in zip(group, mitigated, strict=True):
             runs.append({"name": names[one], "settings": exported_settings(one), **baseline.compare(answered)})

@@ -9,17 +9,23 @@ from typing import Any
 
 import torch
 
-from ..cards.catalog import CHECK, checks
+from ..cards.catalog import CHECK, checks, first_method
 from ..inference.engine import Engine, Reading, Request
 from ..inference.identity import WeightHashes, base_identity, code_identity, digest, file_digest
 from ..modeling.features.guard import find_repeat
 from ..modeling.photos import open_photo
-from ..plumbing.progress import Progress
+from ..plumbing.progress import LateProgress, Progress
 from .benchmarks.base import Answered, Item
+from .fluency import surprise
 from .store import AnswerStore
 
 PICTURE_BYTES = 2_000_000_000  # How much of the vision tower's work is kept for the next run.
 Record = dict[str, Any]
+
+
+def reading_order(method: str) -> bool:
+    """PAINT's pass through the vision tower serves all methods, and no other's serves PAINT. So it sorts first."""
+    return first_method(method) != "paint"
 
 
 def batches(prompts: Mapping[str, list[str]], size: int) -> Iterator[list[tuple[str, str]]]:
@@ -52,8 +58,9 @@ class Answerer(Engine):
         self.readings: dict[tuple[str, str], Reading] = {}
         self.kept_bytes = 0
 
-    def read_anew(self, image: str, prompt: str) -> Reading:
-        return self.read_photo(open_photo(self.files[image]), prompt)
+    def read_anew(self, image: str, prompt: str, known: Reading | None = None) -> Reading:
+        inputs = self.encode(open_photo(self.files[image]), prompt)
+        return self.see(inputs | {"encoded": known.pictures} if known and known.prompt == prompt else inputs, prompt)
 
     def read(self, base: str, image: str, prompt: str) -> Reading:
         """An image's reading, reused where it holds all that the current method needs."""
@@ -61,7 +68,7 @@ class Answerer(Engine):
         key = (base, self.image_ids[image])
         if (known := self.readings.get(key)) and all(map(model.current_method().can_use, known.pictures)):
             return known
-        reading = self.read_anew(image, prompt)
+        reading = self.read_anew(image, prompt, known)
         self.kept_bytes += 0 if known else sum(picture.embeds.nbytes for picture in reading.pictures)
         if known or self.kept_bytes < PICTURE_BYTES:
             self.readings[key] = reading
@@ -79,6 +86,21 @@ class Answerer(Engine):
             records.append({"answer": review.text, **(findings if checks(model.config.mitigation["method"]) else {})})
         return records
 
+    def base_name(self, folder: Path) -> str:
+        return digest(base_identity(folder, self.hashes), self.dtype_name(folder), self.longest_edge)
+
+    def surprises(self, folder: Path, answered: Answered) -> list[dict[str, float]]:
+        """How each caption reads to the base model of an export. They are kept like answers."""
+        store = AnswerStore(self.results / "perplexity", self.base_name(folder), self.processes.rank)
+        captions = {digest(item.prompt, text): (item.prompt, text) for item, text in answered}
+        done = self.processes.merge(store.records)
+        todo = self.processes.share([key for key in captions if key not in done])
+        for key in LateProgress(todo, desc="perplexity", unit="caption", disable=bool(self.processes.rank)):
+            self.load(folder)
+            store.add([{"key": key, "figures": surprise(self, *captions[key])}])
+        done = self.processes.merge(store.records)
+        return [done[digest(item.prompt, text)]["figures"] for item, text in answered]
+
     def open_store(self, folder: Path, base: str, settings: Mapping[str, Any] | None, tokens: int) -> AnswerStore:
         code = settings and code_identity(folder)
         run = f"{settings['method'] if settings else 'base'}-{digest(base, settings, code, tokens)}"
@@ -88,7 +110,7 @@ class Answerer(Engine):
         self, folder: Path, settings: Mapping[str, Any] | None, items: Sequence[Item], tokens: int
     ) -> list[Record | None]:
         """Each item's greedy answer under the given settings, or the base model's for None, until the deadline."""
-        base = digest(base_identity(folder, self.hashes), self.dtype_name(folder), self.longest_edge)
+        base = self.base_name(folder)
         name = settings["method"] if settings else "base"
         store = self.open_store(folder, base, settings, tokens)
         base_store = self.open_store(folder, base, None, tokens) if name == CHECK else None
@@ -98,7 +120,7 @@ class Answerer(Engine):
         done = self.processes.merge(store.records)
         planned = list(batches({image: list(own) for image, own in prompts.items()}, self.batch_size))
         todo = [rest for batch in planned if (rest := [(i, p) for i, p in batch if prompts[i][p] not in done])]
-        todo = todo[self.processes.rank :: self.processes.count]
+        todo = self.processes.share(todo)
         readings: dict[str, Reading] = {}
         is_quiet = bool(self.processes.rank or not todo)
         with Progress(desc=name, total=sum(map(len, todo)), unit="answer", disable=is_quiet) as bar:

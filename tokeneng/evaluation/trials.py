@@ -5,8 +5,9 @@ import math
 import random
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +15,12 @@ from ..cards import catalog
 from ..cards.presets import resolve_shares
 from ..checkpoint.config import base_config
 from ..exporter.architecture import recognise
-from .benchmarks.base import SHORT_ANSWER, Benchmark, Item
+from .benchmarks.base import SHORT_ANSWER, Answered, Benchmark, Item
 from .evaluate import sample_images
 from .generating import Answerer
-from .statistics import Baseline
+from .statistics import POINTS, Baseline
 
-REPEAT_MARGIN = 5  # The points by which more captions than the base model's may repeat a sentence.
+Candidate = Callable[[], tuple[Path, Mapping[str, Any]]]  # Gives an export and its settings, when its turn comes.
 
 
 def object_questions(items: Sequence[Item]) -> list[Item]:
@@ -45,8 +46,10 @@ def judge(comparisons: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
     for found in comparisons.values():
         changes = {name: interval["change"] for name, interval in found["changes"].items()}
         gains.append(-found["control"]["change"] if "control" in found else changes["accuracy"])
-        if "control" in found and (changes["repeating"] > REPEAT_MARGIN or changes["looping"] > REPEAT_MARGIN):
+        if "control" in found and max(changes["repeating"], changes["looping"]) > POINTS["repeating"]:
             rejected = "it loops"
+        elif found.get("degraded"):
+            rejected = f"the captions read worse, as {found['degraded']}"
         elif "control" in found and changes["chair_s"] < 0 and gains[-1] <= 0:
             rejected = "it wins only by saying less"
         elif "control" in found and changes["chair_s"] > 0 >= changes["recall"]:
@@ -57,20 +60,28 @@ def judge(comparisons: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
 class Trials:
     """Compares settings with the base model on one part of the images."""
 
-    def __init__(self, answerer: Answerer, folder: Path, benchmarks: Sequence[Benchmark], images: set[str]) -> None:
-        self.answerer, self.folder, self.benchmarks = answerer, folder, []
+    def __init__(self, answerer: Answerer, benchmarks: Sequence[Benchmark], images: set[str]) -> None:
+        self.answerer = answerer
+        self.benchmarks = []
         self.baselines: dict[str, Baseline] = {}
         for benchmark in map(copy.copy, benchmarks):
             benchmark.items = [item for item in benchmark.items if item.image in images]
             self.benchmarks += [benchmark] * bool(benchmark.items)
 
-    def run(self, settings: Mapping[str, Any]) -> dict[str, Any]:
+    def surprises(self, answered: Answered) -> list[dict[str, float]]:
+        """Every export has the base model, so the one that is loaded serves."""
+        return self.answerer.surprises(self.folder, answered)
+
+    def run(self, folder: Path, settings: Mapping[str, Any]) -> dict[str, Any]:
+        self.folder = folder
         comparisons = {}
         for benchmark in self.benchmarks:
             question = (benchmark.items, benchmark.max_new_tokens)
-            answered = self.answerer.answer(self.folder, settings, *question)
+            answered = self.answerer.answer(folder, settings, *question)
             if benchmark.name not in self.baselines:
-                self.baselines[benchmark.name] = Baseline(benchmark, self.answerer.answer(self.folder, None, *question))
+                self.baselines[benchmark.name] = Baseline(
+                    benchmark, self.answerer.answer(folder, None, *question), self.surprises
+                )
             base = self.baselines[benchmark.name]
             comparisons[benchmark.name] = base.compare(answered) | {"base": base.scores}
         return {"settings": settings, **judge(comparisons), "results": comparisons}
@@ -78,14 +89,14 @@ class Trials:
 
 def candidate_settings(
     folder: Path, defaults: Mapping[str, Any], changes: Sequence[Mapping[str, Any]] | None
-) -> list[dict[str, Any]]:
+) -> list[Candidate]:
     """The model's defaults, then each change to them. Those that the user gives replace the whole list."""
     method, found = defaults["method"], []
     depth = recognise(base_config(folder), folder.name).depth
     for change in changes or [{}, *catalog.method_facts(method).get("candidates", [])]:
         settings = catalog.settings_class(method).parse({**defaults, **resolve_shares(change, depth)}, depth)
         found += [one] if (one := {"method": method, **asdict(settings)}) not in found else []
-    return found
+    return [partial(tuple, (folder, one)) for one in found]  # type: ignore[misc]
 
 
 def conclusion(best: Mapping[str, Any] | None, held_out: Mapping[str, Any] | None) -> str:
@@ -102,18 +113,21 @@ def conclusion(best: Mapping[str, Any] | None, held_out: Mapping[str, Any] | Non
 
 
 def search(
-    answerer: Answerer, folder: Path, benchmarks: Sequence[Benchmark], todo: list[dict[str, Any]], holdout: float
+    answerer: Answerer, benchmarks: Sequence[Benchmark], todo: Sequence[Candidate], holdout: float
 ) -> dict[str, Any]:
     """Try settings until the answerer's deadline, and check the best on held-out images."""
     images = answerer.files.keys()
     count = min(max(1, round(holdout * len(images))), len(images) - 1)
     held = {item.image for item in sample_images(benchmarks[0].items, count)}
-    tuning = Trials(answerer, folder, benchmarks, images - held)
+    tuning = Trials(answerer, benchmarks, images - held)
     trials: list[dict[str, Any]] = []
-    for settings in todo:
+    folders = {}
+    for candidate in todo:
         began = time.monotonic()
         try:
-            trials.append(tuning.run(settings))
+            folder, settings = candidate()
+            folders[settings["method"]] = folder
+            trials.append(tuning.run(folder, settings))
         except TimeoutError:
             if not trials:
                 raise
@@ -122,7 +136,7 @@ def search(
             answerer.deadline -= (time.monotonic() - began) * len(held) / (len(images) - len(held))
     best = max((t for t in trials if not t["rejected"]), key=lambda t: (t["beats_base"], t["gain"]), default=None)
     answerer.deadline = math.inf
-    held_out = best and Trials(answerer, folder, benchmarks, held).run(best["settings"])
+    held_out = best and Trials(answerer, benchmarks, held).run(folders[best["settings"]["method"]], best["settings"])
     return {
         "settings": best and best["settings"],
         "beats_base": bool(best and held_out and best["beats_base"] and held_out["beats_base"]),
@@ -137,7 +151,7 @@ def search(
 def measure(answerer: Answerer, folder: Path, benchmark: Benchmark, settings: Mapping[str, Any]) -> dict[str, Any]:
     """What calibrated settings gain. Calibration reads no truth, so no images need holding out."""
     try:
-        trial = Trials(answerer, folder, [benchmark], set(answerer.files)).run(settings)
+        trial = Trials(answerer, [benchmark], set(answerer.files)).run(folder, settings)
     except TimeoutError:
         return {"conclusion": "The budget ended before the benefit was measured. Run this again with --force to go on."}
     result = trial["results"][benchmark.name]

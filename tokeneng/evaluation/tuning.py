@@ -1,22 +1,21 @@
 """`tokeneng tune`."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from ..cards import catalog
 from ..cards.presets import PRESET_FORMAT
 from ..checkpoint.config import exported_settings
-from ..exporter.export import export
+from ..exporter.export import scratch_export
 from ..plumbing.files import write_json
-from ..plumbing.scratch import scratch_folder
 from .benchmarks import Paths, as_paths, open_benchmark
 from .benchmarks.base import Benchmark, Item
 from .benchmarks.chair import PROMPT, Chair
 from .benchmarks.pope import YesNo
 from .calibration import calibrate, calibration_text
+from .contest import AUTO, hold_contest
 from .evaluate import sample_images
 from .generating import Answerer
 from .image_folder import ImageFolder
@@ -35,17 +34,6 @@ def open_truth(
         return [benchmark]
     benchmark.max_new_tokens = tokens or benchmark.max_new_tokens
     return [benchmark, YesNo(object_questions(benchmark.items))]
-
-
-@contextmanager
-def scratch_export(model: str | Path, method: str, work: Path, revision: str | None) -> Iterator[Path]:
-    with scratch_folder(work) as scratch:
-        folder = scratch / method
-        try:
-            export(model, method, folder, revision=revision, format="torch", link=True)
-        except (OSError, ValueError):  # The weights are on another disk, or need converting.
-            export(model, method, folder, revision=revision, format="torch")
-        yield folder
 
 
 def tune(
@@ -73,15 +61,21 @@ def tune(
     """Try settings for `budget` minutes, check the best on held-out images, and write it as a preset.
 
     The self-check's threshold is calibrated first, to deny `share` of the things. That needs no `truth`.
+    The method "auto" compares the methods, and writes the winner's preset.
     """
-    end, method = time.monotonic() + 60 * budget, catalog.method_name(method)
+    end = time.monotonic() + 60 * budget
+    is_auto = method.strip().lower() == AUTO
+    method = AUTO if is_auto else catalog.method_name(method)
+    checks = not is_auto and catalog.checks(method)
+    if is_auto and (candidates or not truth):
+        raise ValueError("--method auto compares each method's defaults against --truth. Pass that, and no candidates.")
     preset, work, root = as_paths([output or f"{method.replace('+', '-')}-preset.json", results, images])
     if preset.exists() and not force:
         raise FileExistsError(f"{preset} already exists. Pass --force to replace it, or choose another --output.")
-    if share is not None and not (catalog.checks(method) and 0 <= share <= 1):
+    if share is not None and not (checks and 0 <= share <= 1):
         raise ValueError("--share is a number from 0 to 1, for --method check or a method with +check.")
     photos = ImageFolder(root)
-    needs_truth = truth or not catalog.checks(method)
+    needs_truth = truth or not checks
     benchmarks = open_truth(truth, synonyms, photos, limit, max_new_tokens) if needs_truth else []
     if benchmarks and method == catalog.CHECK and not benchmarks[0].recall:
         raise ValueError("The self-check leaves answers to questions alone. Pass each image's objects as --truth.")
@@ -96,19 +90,21 @@ def tune(
         parent.mkdir(parents=True, exist_ok=True)
 
     found: dict[str, Any] = {"format_version": PRESET_FORMAT, "method": method, "trials": [], "untried": 0}
-    with scratch_export(model, method, work, revision) as folder:
+    with scratch_export(model, catalog.CHECK if is_auto else method, work, revision=revision) as folder:
         settings = exported_settings(folder)
-        if catalog.checks(method):
+        if checks:
             answerer.deadline = end - 60 * budget * CALIBRATION_LEAVES if benchmarks else end
             settings |= {} if share is None else {"share": share}
             calibration = calibrate(answerer, folder, settings, captions, max_new_tokens or Chair.max_new_tokens)
             settings |= {"threshold": calibration["threshold"]}
             found |= {"settings": settings, "calibration": calibration, "conclusion": ""}
         answerer.deadline = end
-        if benchmarks and method == catalog.CHECK and not candidates:
+        if is_auto:
+            found |= hold_contest(answerer, folder, benchmarks, holdout)
+        elif benchmarks and method == catalog.CHECK and not candidates:
             found |= measure(answerer, folder, benchmarks[0], settings)
         elif benchmarks:
-            found |= search(answerer, folder, benchmarks, candidate_settings(folder, settings, candidates), holdout)
+            found |= search(answerer, benchmarks, candidate_settings(folder, settings, candidates), holdout)
     if "calibration" in found:
         found["conclusion"] = f"{calibration_text(found['calibration'])} {found['conclusion']}".strip()
     if found["settings"] and not answerer.processes.rank:

@@ -26,6 +26,12 @@ def sentence_ends(text: str) -> list[int]:
     return [match.end() for match in SENTENCE_END.finditer(text.rstrip())] + [len(text)]
 
 
+def phrases(text: str) -> list[tuple[str, ...]]:
+    """Each run of four words."""
+    words = re.findall(r"\w+", text.lower())
+    return [tuple(words[start : start + 4]) for start in range(len(words) - 3)]
+
+
 def is_looping_caption(text: str) -> bool:
     """Whether the loop guard would end a caption, and it has some sentence three times."""
     if find_repeat(text) is None:

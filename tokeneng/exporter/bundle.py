@@ -191,11 +191,15 @@ def modeling_source(method: str, family: str) -> str:
     return with_header(summary, requirement.lstrip() + "\n" + link("checkpoint", names, origins))
 
 
-def runner_source(family: str) -> str:
+def runner_source(method: str, family: str) -> str:
     """The text of `run_onnx.py`."""
-    planner = catalog.layout(family).plan_images
-    home = planner.__module__.removeprefix(f"{MODELING}.")
-    body = link("runner.cli", {"chosen_planner": planner.__name__}, {planner.__name__: home})
+    layout = catalog.layout(family)
+    planner = f"{layout.plan_images.__module__}.{layout.plan_images.__name__}".removeprefix(f"{MODELING}.")
+    runner = "checking.CheckedRunner" if catalog.checks(method) else "runner.BaseRunner"
+    paths = {"chosen_planner": planner, "ChosenRunner": f"runner.{runner}", "ChosenGraphs": f"runner.{layout.graphs}"}
+    homes = {alias: path.rpartition(".") for alias, path in paths.items()}
+    names = {alias: name for alias, (_, _, name) in homes.items()}
+    body = link("runner.cli", names, {name: module for module, _, name in homes.values()})
     return with_header("Runs this folder's ONNX graphs without torch. See `python run_onnx.py --help`.", body)
 
 
@@ -203,5 +207,5 @@ def shipped_code(method: str, family: str) -> dict[str, str]:
     """The Python files that an export can hold."""
     return {
         f"modeling_{model_type(method, family)}.py": modeling_source(method, family),
-        "run_onnx.py": runner_source(family),
+        "run_onnx.py": runner_source(method, family),
     }

@@ -58,13 +58,14 @@ def render_card(
     licence = base_licence(source)
     name, repo, commit = (manifest.source[key] for key in ("name", "repo", "commit"))
     onnx = manifest.format == "onnx"
-    metadata = {
-        "library_name": "transformers",
+    metadata: dict[str, Any] = {
+        "library_name": "onnx" if manifest.standalone else "transformers",
         "pipeline_tag": "image-text-to-text",
         **licence,
         **({"base_model": repo} if repo else {}),
-        "tags": ["tokeneng", *settings.method.split("+"), "hallucination-mitigation", "custom_code", *["onnx"] * onnx],
+        "tags": ["tokeneng", *settings.method.split("+"), "hallucination-mitigation"],
     }
+    metadata["tags"] += ["custom_code"] * (not manifest.standalone) + ["onnx"] * onnx
     link = f"[{as_text(name)}](https://huggingface.co/{repo}/tree/{commit})"
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True, undefined=jinja2.StrictUndefined)
     environment.filters["as_text"] = as_text
@@ -76,7 +77,8 @@ def render_card(
         facts=catalog.method_facts(settings.method),
         layout=architecture.layout,
         is_unchanged=any(entry.get("from_source") for entry in manifest.files.values()),
-        modeling_file=architecture.modeling_file(settings.method),
+        standalone=manifest.standalone,
+        modeling_file="run_onnx.py" if manifest.standalone else architecture.modeling_file(settings.method),
         checkpoint=ascii(checkpoint).replace("`", r"\x60").replace("<", r"\x3c"),
         onnx=onnx,
         settings=[(item.name, getattr(settings, item.name), item.metadata["doc"]) for item in fields(settings)],

@@ -20,6 +20,7 @@ class Earlier:
     method: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     precision: str | None = None  # Of its ONNX graphs.
+    standalone: bool = False
     longest_edge: int | None = None
     manifest: Manifest | None = None  # A checkpoint that a trainer saved has none.
 
@@ -38,6 +39,7 @@ def read_earlier(source: Source) -> Earlier:
     if MANIFEST in source.files:
         earlier.manifest = Manifest.read(source.download([MANIFEST]))
         earlier.longest_edge = earlier.manifest.longest_edge
+        earlier.standalone = bool(earlier.manifest.standalone)
     return earlier
 
 

@@ -1,7 +1,8 @@
 """`tokeneng export`."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -77,6 +78,7 @@ def export(
     format: str | None = None,
     quantize: str | None = None,
     dtype: str | None = None,
+    standalone: bool = False,
     push_to_hub: str | None = None,
     public: bool = False,
     overwrite_repo: bool = False,
@@ -99,6 +101,8 @@ def export(
         raise ValueError(f"{source.name} has no config.json. Name a transformers checkpoint.")
     architecture = recognise(read_json(source.path("config.json")), source.name, source.folder)
     earlier = read_earlier(source)
+    if earlier.standalone:
+        raise ValueError(f"{source.name} is standalone, and has no weights to export. Name the model it was made from.")
     if not (method or earlier.method):
         raise ValueError(f"{named.name} is no earlier export, so it needs --method: {', '.join(catalog.METHODS)}.")
     method = catalog.method_name(method or str(earlier.method))
@@ -109,13 +113,19 @@ def export(
     replaced = read_replaced(target, architecture) if force and is_local and source.folder != target else Earlier()
     choices = earlier if earlier.method else replaced
     precision = choose_precision(format, quantize or dtype, choices, method)
+    if standalone and not precision:
+        raise ValueError("--standalone keeps only ONNX graphs. Add --format onnx, or leave it out.")
+    standalone = standalone or bool(precision and choices.standalone and not format)
+    if standalone and source.folder == target:
+        raise ValueError(f"--standalone would delete the PyTorch weights in {target}. Choose another --output.")
     if reason := catalog.refusal(method, architecture.family, "onnx" if precision else "torch"):
         raise ValueError(reason)
     check_config(architecture.config, source.name, onnx=bool(precision))
     kept = choices.settings_for(method)
     chosen = choose_settings(method, architecture.known, architecture.depth, preset, settings or {}, kept)
     edge = choices.longest_edge if longest_edge is None else longest_edge
-    recipe = Recipe(source, architecture, chosen, find_shards(source), precision, edge, adapter, earlier.manifest)
+    shards = find_shards(source)
+    recipe = Recipe(source, architecture, chosen, shards, precision, edge, adapter, earlier.manifest, standalone)
     if link and recipe.rewrites_weights:
         raise ValueError(f"{named.name}'s weights need converting, so they cannot be linked. Leave out --link.")
     if precision:
@@ -136,3 +146,14 @@ def export(
     unnamed = {key: value for key, value in replaced.settings.items() if key not in (settings or {})}
     report_choices(unnamed, {key: value for key, value in asdict(chosen).items() if key in kept})
     return publish(manifest, target.joinpath, push_to_hub, **pushing) if push_to_hub else target
+
+
+@contextmanager
+def scratch_export(model: str | Path, method: str, work: Path | None, **options: Any) -> Iterator[Path]:
+    with scratch_folder(work) as scratch:
+        folder = scratch / method
+        try:
+            export(model, method, folder, format="torch", link=True, **options)
+        except (OSError, ValueError):  # The weights are on another disk, or need converting.
+            export(model, method, folder, format="torch", **options)
+        yield folder

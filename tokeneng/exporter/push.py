@@ -19,6 +19,8 @@ SNIPPET = """from transformers import AutoModelForImageTextToText, AutoProcessor
 options = {{"revision": "{commit}", "trust_remote_code": True}}
 processor = AutoProcessor.from_pretrained("{repo}", **options)
 model = AutoModelForImageTextToText.from_pretrained("{repo}", **options)"""
+STANDALONE_SNIPPET = """hf download {repo} --revision {commit} --local-dir model
+python model/run_onnx.py --image photo.jpg"""
 
 
 @dataclass
@@ -128,7 +130,9 @@ def publish(
         if not dry_run:
             changes = plan.upload or plan.copy or plan.delete
             plan.commit = commit(plan, target, manifest, locate) if changes else target.commit
-            plan.snippet = SNIPPET.format(repo=plan.repo, commit=plan.commit)
+            plan.snippet = (STANDALONE_SNIPPET if manifest.standalone else SNIPPET).format(
+                repo=plan.repo, commit=plan.commit
+            )
         return plan
 
     return with_retries(attempt, repo)

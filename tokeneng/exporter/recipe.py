@@ -22,6 +22,7 @@ from .processing import check_text_files, complete_processor, copy_small_files, 
 from .refusals import check_generation, check_weight_names
 from .shards import Shards, check_shards
 from .source import Source
+from .standalone import strip_pytorch
 
 Placing = Literal["copy", "link", "share", "leave"]  # "share" links where it can; "leave" leaves them with the source.
 Entries = dict[str, dict[str, Any]]
@@ -39,6 +40,7 @@ class Recipe:
     longest_edge: int | None = None
     adapter: Source | None = None
     earlier: Manifest | None = None  # If the source is an export.
+    standalone: bool = False
 
     @property
     def source_repos(self) -> list[str]:
@@ -66,7 +68,7 @@ class Recipe:
     def write(self, folder: Path, name: str, placing: Placing) -> Manifest:
         """Fill a folder. `name` is what the card's snippet loads."""
         self.write_small_files(folder)
-        weights = self.write_weights(folder, "share" if self.adapter else placing)
+        weights = self.write_weights(folder, "share" if self.adapter or self.standalone else placing)
         if self.adapter:
             merge_adapter(self.adapter, folder)
             weights = {}
@@ -79,8 +81,10 @@ class Recipe:
         if self.precision:
             from .onnx.export import write_graphs
 
-            write_graphs(folder, self.precision)
+            write_graphs(folder, self.precision, self.standalone)
             manifest.format = "onnx"
+        if self.standalone:
+            strip_pytorch(folder, manifest)
         replace_text(folder / CARD, render_card(manifest, self.source, self.architecture, self.settings, name))
         if leak := find_leak(path for path in folder.rglob("*") if path.is_file()):
             raise ValueError(f"The source's {leak.name} holds a credential, which would be published. Remove it.")

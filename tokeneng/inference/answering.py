@@ -14,10 +14,8 @@ from ..modeling.check.review import Thing
 from ..modeling.features.guard import stop_reason
 from ..modeling.features.spelling import Spelling
 from ..modeling.photos import open_photo
-from ..modeling.settings import unknown
-from .locating import locate, require_self_check
+from .locating import locate, pick_runtime, require_self_check
 
-RUNTIMES = ("torch", "onnx")
 Photo = str | Path | Image.Image
 
 
@@ -33,6 +31,12 @@ class Answer:
 
     def __post_init__(self) -> None:
         self.untrimmed = self.untrimmed or self.text
+
+
+def check_batch_size(size: int) -> int:
+    if size < 1:
+        raise ValueError("--batch-size must be at least 1.")
+    return size
 
 
 def end_tokens(model: Any) -> list[int]:
@@ -97,6 +101,19 @@ def open_runner(folder: Path, device: str | None = None, threads: int | None = N
     return runpy.run_path(str(folder / "run_onnx.py"))["Runner"](folder, device or "cpu", threads)
 
 
+def onnx_answer(runner: Any, photos: list[Image.Image], prompt: str, check: bool | None = None, **how: Any) -> Answer:
+    if not checks(runner.facts["mitigation"]["method"]):
+        tokens, reasons = zip(*runner.tokens(photos, prompt, **how), strict=True)
+        text = runner.processor.decode(list(tokens), skip_special_tokens=True).strip()
+        return Answer(text, list(tokens), reasons[-1])
+    *_, draft = runner.write(runner.encode(photos, prompt), check=check, **how)
+    review = runner.review(draft)
+    things = [Thing(**vars(thing)) for thing in review.things]
+    return Answer(
+        review.text, runner.checked_tokens(draft), draft.reason, None, review.checked, things, review.untrimmed
+    )
+
+
 def run(
     checkpoint: str | Path,
     image: Photo | Sequence[Photo] = (),
@@ -109,7 +126,7 @@ def run(
     stop_on_repeat: bool = True,
     check: bool | None = None,
     compare: bool = False,
-    runtime: str = "torch",
+    runtime: str | None = None,
     longest_edge: int | None = None,
     dtype: str | None = None,
     device: str | None = None,
@@ -121,24 +138,17 @@ def run(
     `check` says whether the self-check acts. Without it, it acts on descriptions.
     """
     check_decoding(max_new_tokens, temperature, top_p)
-    if runtime not in RUNTIMES:
-        raise ValueError(unknown("runtime", runtime, RUNTIMES))
-    if runtime == "onnx" and (compare or dtype):
-        raise ValueError(
-            "ONNX graphs have their method and dtype built in. For --compare or --dtype, use --runtime torch."
-        )
     photos = [open_photo(one) for one in ([image] if isinstance(image, Photo) else image)]
     folder = locate(checkpoint, trust_remote_code, revision)
     how = Decoding(max_new_tokens, temperature, top_p, seed, stop_on_repeat)
     if check:
         require_self_check(folder, checkpoint)
-    if runtime == "onnx":
+    if pick_runtime(runtime, folder, dtype) == "onnx":
+        if compare:
+            raise ValueError("ONNX graphs have their method built in. For --compare, use --runtime torch.")
         runner = open_runner(folder, device)
         set_longest_edge(runner.processor, longest_edge)
-        tokens, reasons = zip(*runner.tokens(photos, prompt, **asdict(how)), strict=True)
-        return Answer(
-            runner.processor.decode(list(tokens), skip_special_tokens=True).strip(), list(tokens), reasons[-1]
-        )
+        return onnx_answer(runner, photos, prompt, check, **asdict(how))
     from .loading import load
 
     model, processor = load(folder, device=device, dtype=dtype, longest_edge=longest_edge)

@@ -13,7 +13,10 @@ from ..modeling.chat import check_context, encode_chat
 from ..modeling.check.review import Review
 from ..modeling.questions import answer_rows, pad_rows, question_rows, rows_interfere
 from ..plumbing.processes import Processes
+from .answering import check_batch_size
 from .loading import load, pick_device, pick_dtype
+from .packing import pack_decoder
+from .shrinking import Shrinking
 
 
 @dataclass
@@ -48,9 +51,7 @@ class Engine:
     """Holds one model at a time."""
 
     def __init__(self, batch_size: int, longest_edge: int | None, device: str | None, dtype: str | None) -> None:
-        if batch_size < 1:
-            raise ValueError("--batch-size must be at least 1.")
-        self.batch_size = batch_size
+        self.batch_size = check_batch_size(batch_size)
         self.longest_edge = longest_edge
         self.dtype = dtype
         self.processes = Processes(device)
@@ -66,14 +67,20 @@ class Engine:
             model, processor = load(
                 folder, device=self.processes.device, dtype=self.dtype, longest_edge=self.longest_edge
             )
+            pack_decoder(model)
             self.loaded = (folder, model, processor)
         return self.loaded[1:]
 
-    @torch.no_grad()
-    def read_photo(self, photo: Image.Image, prompt: str) -> Reading:
+    def encode(self, photo: Image.Image, prompt: str, room: int = 0) -> dict[str, Any]:
+        """The processor's part, which another thread can do."""
         _, model, processor = self.loaded
         inputs = encode_chat(processor, [photo], prompt)
-        check_context(vars(model.config.text_config), inputs["input_ids"].shape[1])
+        check_context(vars(model.config.text_config), inputs["input_ids"].shape[1] + room)
+        return inputs
+
+    @torch.no_grad()
+    def see(self, inputs: dict[str, Any], prompt: str) -> Reading:
+        _, model, _ = self.loaded
         return Reading(model.read_images(**inputs)[0], prompt, inputs["input_ids"][0].tolist())
 
     def respond(self, batch: Sequence[Request], tokens: int) -> list[Review]:
@@ -84,10 +91,12 @@ class Engine:
         rows = [question_rows(processor, own.ids, 1, [own.prompt, prompt])[1] for own, prompt, _ in batch]
         is_shared = all(one.reading is batch[0].reading for one in batch)
         options = pad_rows(rows, processor.tokenizer.pad_token_id or 0, after_prefix=is_shared)
-        options |= {"max_new_tokens": tokens, "do_sample": False, "num_beams": 1}
+        options |= {"max_new_tokens": tokens, "do_sample": False, "num_beams": 1, "logits_processor": []}
         if scripts := [one.dictated for one in batch if one.dictated]:
-            options["logits_processor"] = [Dictation(scripts, options["input_ids"].shape[1])]
+            options["logits_processor"].append(Dictation(scripts, options["input_ids"].shape[1]))
             options |= {"max_new_tokens": max(map(len, scripts)), "stop_on_repeat": False, "stop_strings": None}
-        texts, output = answer_rows(model, processor, pictures=[one.reading.pictures for one in batch], **options)
+        with Shrinking(model) as shrinking:
+            options["logits_processor"].append(shrinking)
+            texts, output = answer_rows(model, processor, pictures=[one.reading.pictures for one in batch], **options)
         reviews = getattr(output, "reviews", [Review(text, text) for text in texts])
         return [replace(review, text=text) for review, text in zip(reviews, texts, strict=True)]

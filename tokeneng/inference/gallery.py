@@ -3,7 +3,6 @@
 import base64
 import io
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from pathlib import Path
 
 import jinja2
@@ -11,7 +10,7 @@ import jinja2
 from ..modeling.photos import open_photo
 from ..plumbing.files import replace_text
 from .answering import Answer
-from .reviews import marked_words
+from .reviews import stretches
 from .rows import Row
 
 SHOWN = 500  # About 15 MB.
@@ -43,13 +42,11 @@ def gallery_path(report: str | Path | bool, output: Path) -> Path | None:
 
 def passages(row: Row) -> Iterator[tuple[str, bool]]:
     """The untrimmed text in pieces, each with whether it was cut."""
-    end = 0
-    answer = Answer(row.text, [], "end", untrimmed=row.untrimmed)
-    for is_cut, group in groupby(marked_words(answer), key=lambda marked: marked[1]):
-        words = [word for word, _ in group]
-        yield answer.untrimmed[end : words[0].start()], False
-        end = words[-1].end()
-        yield answer.untrimmed[words[0].start() : end], is_cut
+    position = 0
+    for start, end, is_cut in stretches(Answer(row.text, [], "end", untrimmed=row.untrimmed)):
+        yield row.untrimmed[position:start], False
+        yield row.untrimmed[start:end], is_cut
+        position = end
 
 
 def write_gallery(path: Path, images: Path, rows: Sequence[Row]) -> None:

@@ -8,17 +8,13 @@ import torch
 from safetensors import SafetensorError
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from ..checkpoint.weights import read_header
+from ..checkpoint.weights import read_header, weight_bytes
 from ..modeling.chat import set_longest_edge
 from ..modeling.settings import unknown
 from ..plumbing.files import read_json
-from .locating import locate
+from .locating import locate, pick_runtime
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
-
-
-def weight_bytes(folder: Path) -> int:
-    return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
 
 def is_float16(folder: Path) -> bool:
@@ -69,6 +65,7 @@ def load(
 ) -> tuple[Any, Any]:
     """An export's model and processor. A folder's code always runs; a Hub id's needs `trust_remote_code`."""
     folder = locate(checkpoint, trust_remote_code, revision)
+    pick_runtime("torch", folder, dtype)
     place = pick_device(device)
     options: dict[str, Any] = {"dtype": pick_dtype(dtype, place, folder)}
     processor = AutoProcessor.from_pretrained(folder, trust_remote_code=True)

@@ -6,7 +6,10 @@ from ..cards.catalog import checks
 from ..checkpoint.config import exported_settings
 from ..checkpoint.manifest import MANIFEST, Manifest
 from ..exporter.source import hub_source, looks_like_hub_id
+from ..modeling.settings import unknown
 from ..plumbing.files import read_json
+
+RUNTIMES = ("torch", "onnx")
 
 
 def locate(checkpoint: str | Path, trust_remote_code: bool = False, revision: str | None = None) -> Path:
@@ -31,6 +34,22 @@ def locate(checkpoint: str | Path, trust_remote_code: bool = False, revision: st
     if MANIFEST not in source.files:
         raise ValueError(f"{checkpoint} is not a tokeneng export: it has no {MANIFEST}. Export it first.")
     return source.download(list(Manifest.read(source.download([MANIFEST])).files))
+
+
+def is_standalone(folder: Path) -> bool:
+    return (folder / "run_onnx.py").is_file() and not any(folder.glob("modeling_*.py"))
+
+
+def pick_runtime(runtime: str | None, folder: Path, dtype: str | None) -> str:
+    """PyTorch, unless the export has only graphs."""
+    runtime = runtime or ("onnx" if is_standalone(folder) else "torch")
+    if runtime not in RUNTIMES:
+        raise ValueError(unknown("runtime", runtime, RUNTIMES))
+    if runtime == "torch" and is_standalone(folder):
+        raise ValueError(f"{folder} has ONNX graphs alone, and this needs PyTorch. Export it without --standalone.")
+    if runtime == "onnx" and dtype:
+        raise ValueError("ONNX graphs have their dtype built in. Leave out --dtype, or use --runtime torch.")
+    return runtime
 
 
 def require_self_check(folder: Path, checkpoint: str | Path) -> None:

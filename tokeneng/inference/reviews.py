@@ -2,6 +2,7 @@
 
 import colorsys
 import re
+from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import groupby
 
@@ -25,6 +26,13 @@ def marked_words(answer: Answer) -> list[tuple[re.Match[str], bool]]:
     return [(word, index not in kept) for index, word in enumerate(words)]
 
 
+def stretches(answer: Answer) -> Iterator[tuple[int, int, bool]]:
+    """Where each run of kept or cut words starts and ends in the untrimmed text, and whether it was cut."""
+    for is_cut, group in groupby(marked_words(answer), key=lambda marked: marked[1]):
+        words = [word for word, _ in group]
+        yield words[0].start(), words[-1].end(), is_cut
+
+
 def things_within(answer: Answer, start: int, end: int) -> list[Thing]:
     return [thing for thing in answer.things if any(start < last and first < end for first, last in thing.spans)]
 
@@ -33,9 +41,7 @@ def explain(answer: Answer) -> str:
     """Each cut passage, after the denied things in it."""
     denied = sum(thing.denied for thing in answer.things)
     lines = [f"Self-check: the model denied {denied} of {len(answer.things)} named things."]
-    for is_cut, group in groupby(marked_words(answer), key=lambda marked: marked[1]):
-        words = [word for word, _ in group]
-        start, end = words[0].start(), words[-1].end()
+    for start, end, is_cut in stretches(answer):
         passage = " ".join(answer.untrimmed[start:end].split()).strip(",. ")
         if is_cut and len(passage) > len("and"):
             causes = [f"{t.name} ({t.confidence:.0%} sure)" for t in things_within(answer, start, end) if t.denied]

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ..plumbing.files import read_json, write_json
+from ..plumbing.journal import Journal
 
 FORMULA = r"'*\s*[=+\-@]"
 
@@ -41,18 +42,15 @@ def printable(text: str) -> str:
     return text.replace("\r\n", "\n").encode(errors="backslashreplace").decode()
 
 
-class JsonLines:
-    header = b""
-    ending = b"\n"
-
+class JsonLines(Journal):
     def encode(self, row: Row) -> bytes:
-        return json.dumps(asdict(row), ensure_ascii=False).encode(errors="backslashreplace") + self.ending
+        return super().encode(asdict(row))
 
     def decode(self, line: bytes) -> Row:
-        return Row(**json.loads(line))
+        return Row(**super().decode(line))
 
 
-class Csv(JsonLines):
+class Csv(Journal):
     header = (",".join(item.name for item in fields(Row)) + "\r\n").encode("utf-8-sig")  # Excel needs the mark.
     ending = b"\r\n"
 
@@ -65,11 +63,15 @@ class Csv(JsonLines):
     def decode(self, line: bytes) -> Row:
         if line.endswith(b","):
             raise ValueError("The last cell is missing.")
-        image, text, things, error, checked, untrimmed = map(from_cell, next(csv.reader([line.decode()], strict=True)))
+        try:
+            cells = next(csv.reader([line.decode()], strict=True))
+        except csv.Error as fault:
+            raise ValueError(fault) from None
+        image, text, things, error, checked, untrimmed = map(from_cell, cells)
         return Row(image, text, json.loads(things), error or None, json.loads(checked.lower()), untrimmed)
 
 
-FORMATS = {".jsonl": JsonLines(), ".csv": Csv()}
+FORMATS = {".jsonl": JsonLines, ".csv": Csv}
 
 
 class RowFile:
@@ -77,7 +79,7 @@ class RowFile:
         if path.suffix.lower() not in FORMATS:
             raise ValueError(f"{path} must end in .jsonl or .csv. Choose another --output.")
         self.path = path
-        self.format = FORMATS[path.suffix.lower()]
+        self.journal = FORMATS[path.suffix.lower()](path)
         self.state = path.with_name(f".{path.name}.tokeneng")  # What wrote the rows, and a lock.
 
     @contextmanager
@@ -89,14 +91,15 @@ class RowFile:
         except Timeout:
             raise ValueError(f"Another job is writing {self.path}. Wait for it, or choose another --output.") from None
 
-    def resume(self, job: Mapping[str, Any]) -> list[Row]:
-        """The rows so far, if the same job wrote them."""
+    def resume(self, job: Mapping[str, Any]) -> None:
+        """Begin the file, or go on with it if the same job wrote its rows."""
         record = self.state / "job.json"
-        content = self.path.read_bytes() if self.path.exists() else b""
-        if content in (b"", self.format.header):
+        header = self.journal.header
+        is_short = not self.path.exists() or self.path.stat().st_size <= len(header)
+        if is_short and (not self.path.exists() or header.startswith(self.path.read_bytes())):
             write_json(record, {"format_version": 1, **job})
-            self.path.write_bytes(self.format.header)
-            return []
+            self.path.write_bytes(header)
+            return
         if not record.exists():
             raise FileExistsError(f"{self.path} exists, with no record of what wrote it. Choose another --output.")
         earlier = read_json(record)
@@ -104,30 +107,12 @@ class RowFile:
             raise ValueError(
                 f"The rows in {self.path} differ in their {' and '.join(changed)}. Choose another --output."
             )
-        return self.recover(content)
+        if not all(self.journal.read()):
+            raise ValueError(f"{self.path} was changed, and cannot be resumed. Choose another --output.")
+        self.append([])
 
-    def recover(self, content: bytes) -> list[Row]:
-        """A last row that a kill tore is removed."""
-        damaged = ValueError(f"{self.path} was changed, and cannot be resumed. Choose another --output.")
-        if not content.startswith(self.format.header):
-            raise damaged
-        *lines, tail = content.removeprefix(self.format.header).split(self.format.ending)
-        rows = []
-        try:
-            rows += [self.format.decode(line) for line in lines if line.strip()]
-        except (ValueError, TypeError, csv.Error):
-            raise damaged from None
-        if tail:
-            try:
-                mended = [self.format.decode(tail)]
-            except (ValueError, TypeError, csv.Error):
-                mended = []
-            with self.path.open("r+b") as file:
-                file.truncate(len(content) - len(tail))
-            self.append(mended)
-            rows += mended
-        return rows
+    def rows(self) -> Iterator[Row]:
+        return self.journal.read()
 
     def append(self, rows: Sequence[Row]) -> None:
-        with self.path.open("ab") as file:
-            file.write(b"".join(map(self.format.encode, rows)))
+        self.journal.append(rows)

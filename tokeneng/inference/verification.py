@@ -4,12 +4,16 @@ import gc
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from ..cards import catalog
-from ..checkpoint.config import base_config
+from ..checkpoint.config import base_config, exported_settings
 from ..checkpoint.manifest import Manifest
+from ..checkpoint.weights import weight_bytes
+from ..exporter.export import scratch_export
 from ..exporter.processing import LOADABLE
+from ..exporter.standalone import weights_hash
 from ..modeling.chat import encode_chat
 from ..modeling.features.spelling import Spelling
 from .answering import open_runner
@@ -105,38 +109,16 @@ def compare_onnx(folder: Path, inputs: dict[str, Any], answer: list[int], expect
     return f"the {runner.facts['precision']} graphs' probabilities equal PyTorch's within {gap:.1e}"
 
 
-def verify(
-    checkpoint: str | Path,
-    *,
-    dtype: str | None = None,
-    device: str | None = None,
-    trust_remote_code: bool = False,
-    revision: str | None = None,
-) -> dict[str, Any]:
-    """Prove that an export is whole and that its method runs. Returns each finding, or raises at the first failure."""
-    folder = locate(checkpoint, trust_remote_code=True, revision=revision)  # Nothing runs before `check_code`.
-    manifest = Manifest.read(folder)
-    if manifest.family not in catalog.FAMILIES:
-        raise ValueError(f"This tokeneng does not know the family '{manifest.family}'. Upgrade it.")
-    catalog.method_name(manifest.method)
-    manifest.check(folder)
-    if strays := [p.name for p in folder.iterdir() if p.name not in manifest.files and LOADABLE.fullmatch(p.name)]:
-        raise ValueError(f"{strays[0]} is not in the manifest, and can change what loads. Move it out of {folder}.")
-    linked = sum("sha256" not in entry for entry in manifest.files.values())
-    checks = {
-        "files": f"{len(manifest.files)} match the manifest"
-        + f", {linked} linked ones by size and header only" * bool(linked),
-        "code": check_code(folder, manifest, trust_remote_code),
-    }
-
+def run_checks(folder: Path, graphs: Path, manifest: Manifest, dtype: str | None, device: str | None) -> dict[str, str]:
+    """Those that run the model in `folder`."""
     import torch
     from transformers import CONFIG_MAPPING, GenerationConfig
 
-    from .loading import load, weight_bytes
+    from .loading import load
 
     # Float32 makes the comparisons sharp, where it is cheap.
     model, processor = load(folder, device=device, dtype=dtype or ("float32" if weight_bytes(folder) < 2e9 else None))
-    checks["weights"] = "none is missing or unused"
+    checks = {"weights": "none is missing or unused"}
     model.generation_config = GenerationConfig()  # The checkpoint's own penalties and stops would blur the comparisons.
     inputs = {name: value.to(model.device) for name, value in encode_chat(processor, [test_card()], PROMPT).items()}
     answer, scores, logits = generate_steps(model, inputs)
@@ -169,5 +151,66 @@ def verify(
     if boosts and torch.equal(torch.cat(logits), torch.cat(base_logits)):  # Guidance alone would pass the check above.
         raise ValueError(f"{first}'s boost does not change the logits. Export with other settings.")
     if manifest.format == "onnx":
-        checks["onnx"] = compare_onnx(folder, inputs, answer[0, -STEPS:].tolist(), ours, like.dtype == torch.float32)
+        checks["onnx"] = compare_onnx(graphs, inputs, answer[0, -STEPS:].tolist(), ours, like.dtype == torch.float32)
+    return checks
+
+
+def source_repo(manifest: Manifest) -> tuple[str | None, str | None]:
+    origin = manifest.source.get("adapter", manifest.source)
+    return origin.get("repo"), origin.get("commit")
+
+
+def run_graphs(folder: Path) -> str:
+    runner = open_runner(folder)
+    if not np.isfinite(next(runner.scores(runner.encode([test_card()], PROMPT), [], 1)).max()):
+        raise ValueError("The ONNX graphs give no finite scores. Export again.")
+    return f"the {runner.facts['precision']} graphs run"
+
+
+def compare_with_source(
+    folder: Path, manifest: Manifest, source: str | Path | None, dtype: str | None, device: str | None
+) -> dict[str, str]:
+    """Export the source again for PyTorch, with today's code, and hold the graphs against that."""
+    model, revision = (source, None) if source else source_repo(manifest)
+    options = {"settings": exported_settings(folder), "longest_edge": manifest.longest_edge, "revision": revision}
+    with scratch_export(model or "", manifest.method, None, **options) as twin:
+        if weights_hash(twin) != manifest.source.get("weights_sha256"):
+            raise ValueError(f"The graphs were made from other weights than {model}'s. Check --source.")
+        checks = {"source": f"the graphs were made from the weights of {model}"}
+        return checks | run_checks(twin, folder, manifest, dtype, device)
+
+
+def verify(
+    checkpoint: str | Path,
+    *,
+    source: str | Path | None = None,
+    dtype: str | None = None,
+    device: str | None = None,
+    trust_remote_code: bool = False,
+    revision: str | None = None,
+) -> dict[str, Any]:
+    """Prove that an export is whole and that its method runs. Returns each finding, or raises at the first failure."""
+    folder = locate(checkpoint, trust_remote_code=True, revision=revision)  # Nothing runs before `check_code`.
+    manifest = Manifest.read(folder)
+    if manifest.family not in catalog.FAMILIES:
+        raise ValueError(f"This tokeneng does not know the family '{manifest.family}'. Upgrade it.")
+    catalog.method_name(manifest.method)
+    manifest.check(folder)
+    if strays := [p.name for p in folder.iterdir() if p.name not in manifest.files and LOADABLE.fullmatch(p.name)]:
+        raise ValueError(f"{strays[0]} is not in the manifest, and can change what loads. Move it out of {folder}.")
+    linked = sum("sha256" not in entry for entry in manifest.files.values())
+    checks = {
+        "files": f"{len(manifest.files)} match the manifest"
+        + f", {linked} linked ones by size and header only" * bool(linked),
+        "code": check_code(folder, manifest, trust_remote_code),
+    }
+    if not manifest.standalone:
+        if source:
+            raise ValueError("--source is for a standalone export, and this one has its weights. Leave it out.")
+        checks |= run_checks(folder, folder, manifest, dtype, device)
+    elif source or source_repo(manifest)[0]:
+        checks |= compare_with_source(folder, manifest, source, dtype, device)
+    else:
+        checks["source"] = "NOT COMPARED: it was made from a folder. Name that with --source"
+        checks["onnx"] = run_graphs(folder)
     return {"ok": True, "checks": checks}

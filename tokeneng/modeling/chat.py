@@ -10,24 +10,33 @@ NO_TEMPLATE = (
 )
 
 
-def chat_text(processor: Any, images: int, prompt: str) -> str:
-    """One user turn in the model's chat template."""
-    if (placeholder := str(processor.image_token)) in prompt:
+def conversation_text(processor: Any, turns: Sequence[Mapping[str, Any]], continues: bool = False) -> str:
+    """Turns in the model's chat template, up to where it answers or `continues` the last one."""
+    placeholder = str(processor.image_token)
+    parts = [part for turn in turns for part in turn["content"]]
+    said = "".join(part.get("text", "") for part in parts)
+    if placeholder in said:
         raise ValueError(f"The prompt holds {placeholder}, which the chat template adds for each image. Remove it.")
-    if re.search("[\ud800-\udfff]", prompt):
+    if re.search("[\ud800-\udfff]", said):
         raise ValueError("The prompt is not UTF-8 text. Type it again, or convert its file to UTF-8.")
     template = processor.chat_template or processor.tokenizer.chat_template
-    turn = {"role": "user", "content": [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]}
-    options: dict[str, Any] = {} if processor.chat_template else {"chat_template": template}
+    options: dict[str, Any] = {"continue_final_message" if continues else "add_generation_prompt": True}
+    if not processor.chat_template:
+        options["chat_template"] = template
     if "enable_thinking" in str(template):  # An answer is wanted, and not the reasoning before it.
         options["enable_thinking"] = False
     try:
-        text = processor.apply_chat_template([turn], add_generation_prompt=True, **options) if template else ""
+        text = processor.apply_chat_template(list(turns), **options) if template else ""
     except TypeError:  # A language model's template takes only strings.
         text = ""
-    if not text or text.count(placeholder) != images:
+    if not text or text.count(placeholder) != sum(part["type"] == "image" for part in parts):
         raise ValueError(NO_TEMPLATE)
     return text
+
+
+def chat_text(processor: Any, images: int, prompt: str) -> str:
+    content = [*[{"type": "image"}] * images, {"type": "text", "text": prompt}]
+    return conversation_text(processor, [{"role": "user", "content": content}])
 
 
 def text_options(processor: Any, text: str) -> dict[str, bool]:
@@ -36,10 +45,13 @@ def text_options(processor: Any, text: str) -> dict[str, bool]:
     return {"add_special_tokens": not (first and text.startswith(first))}
 
 
-def encode_chat(processor: Any, images: Sequence[Any], prompt: str, tensors: str = "pt") -> dict[str, Any]:
-    text = chat_text(processor, len(images), prompt)
+def encode_text(processor: Any, images: Sequence[Any], text: str, tensors: str = "pt") -> dict[str, Any]:
     options = text_options(processor, text)
     return dict(processor(text=[text], images=[list(images)] if images else None, return_tensors=tensors, **options))
+
+
+def encode_chat(processor: Any, images: Sequence[Any], prompt: str, tensors: str = "pt") -> dict[str, Any]:
+    return encode_text(processor, images, chat_text(processor, len(images), prompt), tensors)
 
 
 def check_decoding(max_new_tokens: int, temperature: float, top_p: float) -> None:
@@ -69,12 +81,15 @@ def set_longest_edge(processor: Any, edge: int | None) -> None:
         images.size = type(images.size)(**sizes_within(edge, images.to_dict()))
 
 
-def check_context(decoder: Mapping[str, Any], length: int) -> None:
+def context_length(decoder: Mapping[str, Any]) -> int:
     """Past its context a model goes on, with nonsense. Scaled positions stretch the context."""
     rope = decoder.get("rope_parameters") or {}
     original = rope.get("original_max_position_embeddings", decoder["max_position_embeddings"])
-    context = max(decoder["max_position_embeddings"], int(original * (rope.get("factor") or 1)))
-    if length >= context:
+    return max(decoder["max_position_embeddings"], int(original * (rope.get("factor") or 1)))
+
+
+def check_context(decoder: Mapping[str, Any], length: int) -> None:
+    if length >= (context := context_length(decoder)):
         raise ValueError(
             f"The prompt and its images take {length} tokens, and the model's context is {context}. "
             "Shorten the prompt, or pass fewer or smaller images."

@@ -96,7 +96,7 @@ class Generation(GenerationMixin):
 
     def take_turn(self, turn: Turn, **options: Any) -> Any:
         if options.pop("stop_on_repeat", None):
-            raise ValueError("The loop guard is part of PAINT, PAI and the self-check. Leave out `stop_on_repeat`.")
+            raise ValueError("This method has no loop guard. Leave out `stop_on_repeat`.")
         if options.pop("check", None):
             raise ValueError("The self-check is off, or this checkpoint has none. Export with --method check.")
         criteria = StoppingCriteriaList(turn.criteria)

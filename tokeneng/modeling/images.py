@@ -1,7 +1,7 @@
 """From the processor's image inputs to encoded pictures, and from those to an embedded prompt."""
 
-from collections.abc import Callable, Collection, Mapping
-from typing import ClassVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -76,8 +76,13 @@ class ImageReading:
                 own.pop(0)
         return deal_images([plan for own in dealt for plan in own], recent, token)
 
-    def read_images(self, input_ids: Tensor, new_tokens: int = 0, **inputs: Tensor) -> list[list[Picture]]:
-        """Each row's pictures, or those in its last `new_tokens`. `inputs` are the processor's other outputs."""
+    def read_images(
+        self, input_ids: Tensor, new_tokens: int = 0, *, encoded: Sequence[Picture] = (), **inputs: Any
+    ) -> list[list[Picture]]:
+        """Each row's pictures, or those in its last `new_tokens`. `inputs` are the processor's other outputs.
+
+        `encoded` are the same images as another method read them, which may spare the vision tower.
+        """
         dealt = self.find_plans(input_ids.tolist(), new_tokens, inputs)
         if not (plans := [plan for row in dealt for plan in row]):
             return [[] for _ in dealt]
@@ -85,7 +90,9 @@ class ImageReading:
         crops = inputs["pixel_values"]
         crops = crops.flatten(0, 1) if crops.dim() == 5 else crops
         pixels = [[crops[plan.crops] for plan in row] for row in dealt]
-        pictures = iter(self.encode_images([one for row in pixels for one in row], plans, method.saliency_layers))
+        if not (encoded and set(method.saliency_layers) <= set(encoded[0].saliency)):
+            encoded = self.encode_images([one for row in pixels for one in row], plans, method.saliency_layers)
+        pictures = iter(encoded)
         rows = [[next(pictures) for _ in row] for row in dealt]
         for own in zip(rows, pixels, dealt, strict=True):
             method.complete(self, *own)  # type: ignore[arg-type]

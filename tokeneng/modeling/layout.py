@@ -12,7 +12,7 @@ DECODERS = {
     "qwen3": (32, 4096, 22016),
 }
 NO_PATCHES = "its visual tokens are learned queries, which map to no patches. Use pai, which boosts them all."
-NO_GRAPHS = {"onnx": "only the LLaVA and SmolVLM families have graphs. Use --format torch."}
+NO_GRAPHS = {"onnx": "only LLaVA, LLaVA-NeXT, SmolVLM, SmolVLM2 and Qwen2.5-VL have graphs. Use --format torch."}
 
 
 class Plan(NamedTuple):
@@ -56,6 +56,7 @@ class Layout:
     refused: Mapping[str, str] = field(default_factory=dict)  # Methods and formats that cannot work, with the reason.
     processor: str | None = None  # A processor class in its model.py, where transformers' own will not do.
     processor_swaps: Mapping[str, str] = field(default_factory=dict)  # Classes to name in place of the source's.
+    graphs: str = "graphs.Graphs"  # The class in runner/ that feeds its ONNX graphs.
     oldest_transformers: int = 2  # The first minor release of transformers 5 that it is written for.
     chat_template: str | None = None  # For a family whose checkpoints have none.
     reasons: bool = False  # Its template opens a passage of reasoning, and its config misses the end of a turn.

@@ -71,3 +71,10 @@ class Settings:
 
     def check(self, depth: Depth) -> None:
         """Raise ValueError where a setting does not fit the model."""
+
+
+@dataclass(frozen=True)
+class GuardedSettings(Settings):
+    """For a method that changes the choice of each token, and so can make a model loop."""
+
+    stop_on_repeat: bool = setting(True, bool, "end an answer that has begun to repeat itself")

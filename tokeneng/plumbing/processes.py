@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from importlib.util import find_spec
 from typing import Any
@@ -45,6 +45,9 @@ class Processes:
             state = PartialState(cpu=device == "cpu" or not torch.accelerator.is_available(), timeout=timedelta(days=7))
             self.rank, self.count = state.process_index, state.num_processes
             self.device = "cpu" if state.device.type == "cpu" else str(state.device)
+
+    def share(self, batches: Sequence[Any]) -> list[Any]:
+        return list(batches[self.rank :: self.count])
 
     def merge(self, own: dict[str, Any]) -> dict[str, Any]:
         """All the processes' dicts in one. Machines need not share a disk."""

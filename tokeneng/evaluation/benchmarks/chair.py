@@ -8,7 +8,7 @@ from typing import Any
 from ...inference.image_names import ImageNames, image_key
 from ...modeling.features.guard import find_repeat
 from ...plumbing.replies import read_replies
-from ..words import is_looping_caption
+from ..words import is_looping_caption, phrases
 from .answers import pair_by_id
 from .base import IMAGE_COLUMN, Answered, Benchmark, Item, harmonic_mean, percent
 from .mentions import Lexicon
@@ -19,11 +19,14 @@ PROMPT = "Please help me describe the image in detail."
 
 def caption_counts(text: str, length: int) -> Counter[str]:
     repeating = find_repeat(text) is not None
-    return Counter(captions=1, tokens=length, looping=is_looping_caption(text), repeating=repeating)
+    counts = Counter(captions=1, tokens=length, looping=is_looping_caption(text), repeating=repeating)
+    own = phrases(text)
+    return counts + Counter(phrases=len(own), repeated_phrases=len(own) - len(set(own)))
 
 
 def caption_metrics(counts: Mapping[str, Any]) -> dict[str, Any]:
     shares = {name: percent(counts[name], counts["captions"]) for name in ("looping", "repeating")}
+    shares["repeated_phrases"] = percent(counts["repeated_phrases"], counts["phrases"])
     return {"length": percent(counts["tokens"], counts["captions"]) / 100, **shares}
 
 
@@ -54,6 +57,7 @@ class Captions(Benchmark):
         return {
             "chair_s": percent(counts["hallucinating"], counts["captions"]),
             "chair_i": percent(counts["wrong"], counts["mentions"]),
+            "invented": percent(counts["named"] - counts["correct"], counts["captions"]),
             "recall": recall,
             "precision": precision,
             "f1": harmonic_mean(precision, recall),

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import FunctionProto, TensorProto
+from onnx import FunctionProto
 
-from .graph import FLOAT, INT32, INT64, Graph
+from .graph import BOOL, FLOAT, INT32, INT64, Graph
 from .ops import attention_op
 from .weights import Weights
 
@@ -30,7 +30,7 @@ class Steering:
     function: FunctionProto
     mask: str
     gains: str
-    has_past: str
+    is_one_token: str
 
 
 class Decoder:
@@ -41,6 +41,8 @@ class Decoder:
         self.heads, self.shared_heads = self.config.num_attention_heads, self.config.num_key_value_heads
         self.head_width = model.text_decoder.layers[0].self_attn.head_dim
         self.rotary_module = type(model.text_decoder.rotary_emb)(self.config)
+        self.sections = getattr(self.rotary_module, "mrope_section", None)
+        self.position_axes = [3] if self.sections else []
         if self.config.model_type == "qwen3":
             raise ValueError("The ONNX decoder has no norms for Qwen3's queries and keys. Use --format torch.")
         if self.config.hidden_act != "silu" or self.rotary_module.rope_type in ("dynamic", "longrope"):
@@ -59,7 +61,9 @@ class Decoder:
     def rotary(self, g: Graph, positions: str) -> tuple[str, str]:
         """Rotary embedding stays outside the attention op, because pruning leaves gaps in the positions."""
         frequencies = g.constant(self.rotary_module.inv_freq.numpy(), "inv_freq")
-        angles = g("Mul", g("Unsqueeze", g.cast(positions, FLOAT), [2]), frequencies)
+        if self.sections:  # Each frequency follows one of the position's three axes.
+            positions = g("Gather", positions, np.repeat(np.arange(len(self.sections)) % 3, self.sections), axis=2)
+        angles = g("Mul", g.cast(positions if self.sections else g("Unsqueeze", positions, [2]), FLOAT), frequencies)
         scale = np.array(self.rotary_module.attention_scaling, np.float32)
         cos, sin = (g.cast(g("Mul", g(op, angles), scale), self.weights.kind) for op in ("Cos", "Sin"))
         return cos, sin
@@ -75,7 +79,7 @@ class Decoder:
 
     def span(self, positions: str, past_lengths: str) -> Span:
         g = self.graph
-        lengths = g("Add", g.input(past_lengths, INT64, ["batch"]), g("Shape", positions, start=1))
+        lengths = g("Add", g.input(past_lengths, INT64, ["batch"]), g("Shape", positions, start=1, end=2))
         g.output(past_lengths.replace("past_", ""), lengths, INT64, ["batch"])
         total = g("ReduceMax", lengths, keepdims=0)
         return Span(self.rotary(g, positions), g.cast(g("Sub", lengths, 1), INT32), g.cast(total, INT32))
@@ -97,27 +101,27 @@ class Decoder:
     def steering(self, span: Span) -> Steering:
         g = self.graph
         function = attention_op(self.method, self.heads, self.shared_heads, self.head_width, self.model.dtype)
-        gains, generated = g.input("gains", FLOAT, ["batch", "slots"]), g.input("generated", TensorProto.BOOL, [])
+        gains, generated = g.input("gains", FLOAT, ["batch", "slots"]), g.input("generated", BOOL, [])
         if not self.method.settings.boost_first_token:
             gains = g("Mul", gains, g.cast(generated, FLOAT))
         slots = g("Range", 0, g("Squeeze", g("Shape", gains, start=1)), 1)
         mask = g("LessOrEqual", slots, g("Reshape", g.cast(span.last_slots, INT64), [-1, 1, 1, 1]))
-        return Steering(function, mask, gains, g("Greater", g("ReduceMax", "past_lengths"), 0))
+        return Steering(function, mask, gains, g("Equal", g("Shape", "inputs_embeds", start=1, end=2), 1))
 
     def steered_attention(self, index: int, states: list[str], span: Span, steering: Steering) -> str:
-        """The method's op gives the last row. Only a prompt has others, which the fused op gives without the cache."""
+        """The method's op gives the last row. A prompt or a question has others, which the fused op gives."""
         g, (past, present), (queries, *new) = self.graph, self.cache(index), states
         for old, added, name in zip(past, new, present, strict=True):
             by_head = g("Transpose", g("Reshape", added, [0, 0, -1, self.head_width]), perm=[0, 2, 1, 3])
             g("TensorScatter", old, by_head, "past_lengths", outputs=[name])
         token, prompt = Graph(f"token.{index}", g), Graph(f"prompt.{index}", g)
         context = (*present, steering.mask, steering.gains)
-        rows = self.fused_attention(prompt, states, span, ["", ""], [f"unused.{name}" for name in present])
+        rows = self.fused_attention(prompt, states, span, present, [f"unused.{name}" for name in present])
         last = prompt.call(steering.function, prompt("Slice", queries, [-1], [2**62], [1]), *context)
         rows = prompt("Concat", prompt("Slice", rows, [0], [-1], [1]), last, axis=1)
         for branch, output in ((token, token.call(steering.function, queries, *context)), (prompt, rows)):
             branch.output(output, output, self.weights.kind, [None, None, self.heads * self.head_width])
-        return g("If", steering.has_past, then_branch=token.proto, else_branch=prompt.proto)
+        return g("If", steering.is_one_token, then_branch=token.proto, else_branch=prompt.proto)
 
     def finish_layer(self, index: int, hidden: str, attended: str) -> tuple[str, str]:
         """A layer's output, and that output under the norm that comes next."""
@@ -125,7 +129,7 @@ class Decoder:
         (update,) = linears(g, attended, f"{name}.self_attn.o_proj")
         hidden, normed = self.add_norm(hidden, update, f"{name}.post_attention_layernorm")
         gate, up = linears(g, normed, f"{name}.mlp.gate_proj", f"{name}.mlp.up_proj")
-        (update,) = linears(g, g("Mul", g("Mul", gate, g("Sigmoid", gate)), up), f"{name}.mlp.down_proj")
+        (update,) = linears(g, g.swiglu(gate, up), f"{name}.mlp.down_proj")
         is_last = index + 1 == self.config.num_hidden_layers
         return self.add_norm(hidden, update, "norm" if is_last else f"layers.{index + 1}.input_layernorm")
 
@@ -133,7 +137,7 @@ class Decoder:
         g = self.graph
         hidden = g.input("inputs_embeds", self.weights.kind, ["batch", "length", self.config.hidden_size])
         normed = self.norm(g, hidden, "layers.0.input_layernorm")
-        span = self.span(g.input("position_ids", INT64, ["batch", "length"]), "past_lengths")
+        span = self.span(g.input("position_ids", INT64, ["batch", "length", *self.position_axes]), "past_lengths")
         steering = self.steering(span) if self.method.steered else None
         for index in range(self.config.num_hidden_layers):
             states = self.project(g, normed, index, "qkv", span.rotary)

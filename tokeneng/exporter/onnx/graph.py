@@ -12,7 +12,7 @@ from onnx import TensorProto, helper, numpy_helper
 DOMAIN = "ai.tokeneng"
 OPSET = 24
 OPSETS = [helper.make_opsetid("", OPSET), helper.make_opsetid("com.microsoft", 1), helper.make_opsetid(DOMAIN, 1)]
-FLOAT, INT32, INT64 = TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
+BOOL, FLOAT, INT32, INT64 = TensorProto.BOOL, TensorProto.FLOAT, TensorProto.INT32, TensorProto.INT64
 Shape = Sequence[int | str | None]
 
 
@@ -57,6 +57,9 @@ class Graph:
 
     def cast(self, value: str, kind: int) -> str:
         return self("Cast", value, to=kind)
+
+    def swiglu(self, gate: str, up: str) -> str:
+        return self("Mul", self("Mul", gate, self("Sigmoid", gate)), up)
 
     def save(self, folder: Path) -> None:
         self.proto.initializer.extend(self.initializers.values())

@@ -12,16 +12,22 @@ from ...modeling.tokens import Picture
 from .tracing import custom_op
 
 
-def prepare_op(method: Method, width: int, patches_per_crop: int, patches: int) -> onnx.FunctionProto:
-    """`Method.prepare`: PAINT's token selection, PAI's gains, or SeeMe's pool."""
-    layers, tokens = sorted(set(method.saliency_layers)), 2 * patches_per_crop + 1
+def prepare_op(method: Method, width: int, cells: int | None, patches: int | None) -> onnx.FunctionProto | None:
+    """`Method.prepare`: PAINT's token selection, PAI's gains, or SeeMe's pool.
 
-    def prepare(embeds: Any, cells: Any, *saliency: Any) -> Any:
-        return method.prepare(Picture(embeds, cells, patches_per_crop, dict(zip(layers, saliency, strict=True))))
+    A crop has `cells` tokens, of which `patches` have a saliency. Both are None where crops have any size.
+    """
+    layers = sorted(set(method.saliency_layers))
+    tokens = 2 * (cells or 4) + 1
+
+    def prepare(embeds: Any, places: Any, *saliency: Any) -> Any:
+        per_crop = cells or (saliency[0].shape[1] if saliency else 0)
+        return method.prepare(Picture(embeds, places, per_crop, dict(zip(layers, saliency, strict=True))))
 
     inputs = {"embeds": (torch.rand(tokens, width), [0]), "cells": (torch.arange(tokens), [0])}
-    inputs |= {f"saliency.{layer}": (torch.rand(3, patches), [0]) for layer in layers}
-    outputs = list(prepare(*(example for example, _ in inputs.values())))
+    inputs |= {f"saliency.{layer}": (torch.rand(3, patches or 11), [0] if patches else [0, 1]) for layer in layers}
+    if not (outputs := list(prepare(*(example for example, _ in inputs.values())))):
+        return None
     return custom_op(f"{type(method).__name__}Prepare", lambda *args: tuple(prepare(*args).values()), inputs, outputs)
 
 

@@ -77,6 +77,6 @@ def restructure(decoder: Decoder, hidden: str, queries: str, keys: str) -> tuple
     results = ((g, rows, g("Gather", "position_ids", columns, axis=1)), (unchanged, hidden, "position_ids"))
     for branch, states, positions in results:
         branch.output(f"{branch.proto.name}.hidden", states, kind, [None, None, width])
-        branch.output(f"{branch.proto.name}.positions", positions, INT64, [None, None])
+        branch.output(f"{branch.proto.name}.positions", positions, INT64, [None, None, *decoder.position_axes])
     has_images = main("Greater", main("Size", quotas), 0)
     return main("If", has_images, outputs=2, then_branch=g.proto, else_branch=unchanged.proto)

@@ -6,8 +6,9 @@ import torch
 from onnxscript import ir
 
 from ...checkpoint.weights import plain_key
-from .graph import FLOAT, INT64, Graph
+from .graph import DOMAIN, FLOAT, INT64, Graph
 from .ops import prepare_op
+from .qwen import WindowedTower
 from .tracing import plain_nodes, trace
 from .weights import Weights
 
@@ -25,6 +26,23 @@ class WholeTileEmbeddings(torch.nn.Module):
 
     def forward(self, pixels: Any, mask: Any) -> Any:
         return self.patch_embedding(pixels).flatten(2).transpose(1, 2) + self.position_embedding(self.position_ids)
+
+
+class Placeholder(torch.nn.Module):
+    """Traces to one node with a linear layer's name, which `inline` replaces."""
+
+    def __init__(self, name: str, outputs: int) -> None:
+        super().__init__()
+        self.name = name
+        self.outputs = outputs
+
+    def forward(self, rows: Any) -> Any:
+        shape = (*rows.shape[:-1], self.outputs)
+        attributes: Any = {"module": self.name}
+        node = torch.onnx.ops.symbolic(
+            f"{DOMAIN}::Linear", [rows], attributes, dtype=rows.dtype, shape=shape, version=1
+        )
+        return node.to(rows.device)
 
 
 def fix_positions(model: Any) -> Any:
@@ -52,37 +70,58 @@ def inline(graph: Graph, traced: Any, weights: Weights, positions: Any = None) -
         elif value.uses():
             graph.constant(value.const_value.numpy(), name)
         del traced.graph.initializers[name]
-    graph.proto.node.extend(plain_nodes(ir.to_proto(traced).graph))
+    for node in plain_nodes(ir.to_proto(traced).graph):
+        if node.domain == DOMAIN:
+            product = weights.tower_linear(graph, node.input[0], node.attribute[0].s.decode())
+            graph("Identity", product, outputs=list(node.output))
+        else:
+            graph.proto.node.append(node)
 
 
-def vision_graphs(model: Any, weights: Weights) -> list[Graph]:
-    """`vision_encoder` takes one crop, and `prepare_image` takes the results for all of an image's crops."""
-    method, size = model.current_method(), model.config.vision_config.image_size
-    layers, pixels = sorted(set(method.saliency_layers)), torch.empty(1, 3, size, size, device="meta")
-
+def traced_tower(model: Any, weights: Weights) -> Graph:
+    size = model.config.vision_config.image_size
+    layers = sorted(set(model.current_method().saliency_layers))
+    pixels = torch.empty(1, 3, size, size, device="meta")
     positions = fix_positions(model)
 
     def encode(crop: Any) -> tuple[Any, ...]:
         features, saliency = model.encode_crops(crop.to(model.dtype), layers)
         return features, *(saliency[layer] for layer in layers)
 
-    names, examples = ["features", *(f"saliency.{layer}" for layer in layers)], encode(pixels)
-    encoder, prepare = Graph("vision_encoder"), Graph("prepare_image")
+    examples = encode(pixels)
+    for name, module in list(model.named_modules()) if weights.int8 else ():
+        if isinstance(module, torch.nn.Linear):
+            model.set_submodule(name, Placeholder(plain_key(name), module.out_features))
+    names = ["features", *(f"saliency.{layer}" for layer in layers)]
+    encoder = Graph("vision_encoder")
     encoder.input("pixel_values", FLOAT, pixels.shape)
     inline(encoder, trace(encode, {"pixel_values": (pixels, [])}, names, model), weights, positions)
     for name, example in zip(names, examples, strict=True):
-        kind = weights.kind if name == "features" else FLOAT
-        encoder.output(name, name, kind, example.shape)
-        prepare.input(name, kind, ["crops", *example.shape[1:]])
+        encoder.output(name, name, weights.kind if name == "features" else FLOAT, example.shape)
+    return encoder
 
-    (_, cells, width), patches = examples[0].shape, examples[-1].shape[1]
-    inputs = {"features": (torch.empty(3, cells, width, dtype=model.dtype, device="meta"), [0])}
+
+def vision_graphs(model: Any, weights: Weights) -> list[Graph]:
+    """`vision_encoder` takes one crop, and `prepare_image` takes the results for all of an image's crops."""
+    is_windowed = hasattr(model.config.vision_config, "fullatt_block_indexes")
+    encoder = WindowedTower(model, weights).build() if is_windowed else traced_tower(model, weights)
+    prepare = Graph("prepare_image")
+    shapes: dict[str, list[Any]] = {}
+    for output in encoder.proto.output:
+        tensor = output.type.tensor_type
+        shapes[output.name] = [axis.dim_value or None for axis in tensor.shape.dim[1:]]
+        prepare.input(output.name, tensor.elem_type, ["crops", *shapes[output.name]])
+    cells, width = shapes.pop("features")
+
+    features = torch.empty(3, cells or 5, width, dtype=model.dtype, device="meta")
+    inputs = {"features": (features, [0] if cells else [0, 1])}
     inputs[prepare.input("cells", INT64, ["tokens"])] = (torch.empty(7, dtype=torch.long, device="meta"), [0])
     inline(prepare, trace(model.arrange, inputs, ["embeds"], model), weights)
     prepare.output("embeds", "embeds", weights.kind, ["tokens", width])
-    function = prepare_op(method, width, cells, patches)
-    notes = prepare.call(function, prepare.cast("embeds", FLOAT), "cells", *names[1:])
-    for name, value in zip(function.output, [notes] if isinstance(notes, str) else notes, strict=True):
-        kind, rank = NOTES[name]
-        prepare.output(name, value, kind, [None] * rank)
+    patches = next((shape[0] for shape in shapes.values()), cells)
+    if function := prepare_op(model.current_method(), width, cells, patches):
+        notes = prepare.call(function, prepare.cast("embeds", FLOAT), "cells", *shapes)
+        for name, value in zip(function.output, [notes] if isinstance(notes, str) else notes, strict=True):
+            kind, rank = NOTES[name]
+            prepare.output(name, value, kind, [None] * rank)
     return [encoder, prepare]

@@ -1,6 +1,5 @@
 """Between the tokens that `generate` writes and the text that the self-check reads."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -11,10 +10,9 @@ from torch import Tensor
 
 from ..features.spelling import Spelling
 from ..generation import Turn
-from .review import Review, Reviewer, Trace, find_opening
+from .notes import Notes
+from .review import Review, Reviewer, find_opening
 from .sentences import finished_part
-
-LIKELY_STOP = math.log(0.01)
 
 
 def token_list(tokens: Any) -> list[int]:
@@ -23,36 +21,19 @@ def token_list(tokens: Any) -> list[int]:
 
 @dataclass(eq=False)
 class Watcher:
-    """A logits processor that changes nothing. It keeps two figures for each beginning of an answer that it sees."""
+    """A logits processor that changes nothing, and takes notes."""
 
     turn: Turn
-    spelling: Spelling
+    notes: Notes
     full_stops: list[int]
-    seen: dict[int, list[float]] = field(default_factory=dict)  # Log-probabilities: a full stop's, and the highest.
-    lengths: dict[int, int] = field(default_factory=dict)  # In characters.
 
     def __call__(self, input_ids: Tensor, logits: Tensor) -> Tensor:
         figures = torch.stack([logits[:, self.full_stops].logsumexp(dim=-1), logits.amax(dim=-1)], dim=1)
         figures = figures - logits.logsumexp(dim=-1, keepdim=True)
         rows = self.turn.prompt_rows(len(input_ids))
         for row, answer, own in zip(rows, self.turn.answers(input_ids), figures.tolist(), strict=True):
-            self.seen[hash((row, *answer))] = own
+            self.notes.add(row, answer, own)
         return logits
-
-    def trace(self, row: int, answer: Sequence[int], skipped: int) -> Trace:
-        """Offsets count from the answer's text without its first `skipped` characters."""
-        starts, stops, certainties = [], set(), []
-        for count in range(len(answer)):
-            key = hash((row, *answer[:count]))
-            if key not in self.lengths:
-                self.lengths[key] = len(self.spelling.decode(answer[:count]))
-            if key in self.seen:
-                stop, certainty = self.seen[key]
-                starts.append(self.lengths[key] - skipped)
-                certainties.append(certainty)
-                if stop >= LIKELY_STOP:
-                    stops.add(starts[-1])
-        return Trace(stops, starts, certainties)
 
 
 @dataclass
@@ -61,7 +42,7 @@ class Drafts:
 
     turn: Turn
     spelling: Spelling
-    watcher: Watcher
+    notes: Notes
     factories: Sequence[Callable[[], Reviewer] | None]  # For each prompt.
     reviewers: dict[int, Reviewer] = field(default_factory=dict)  # For each returned sequence.
 
@@ -85,15 +66,9 @@ class Drafts:
         return answer[:length], ending
 
     def review(self, index: int, row: int, words: list[int], finished: bool = True) -> tuple[Review, str]:
-        """The review, and the checked text with the space before it."""
-        text = self.spelling.decode(words)
-        space = text.removesuffix(text.lstrip())
-        text = text.strip() if finished else finished_part(text.strip())
-        review = Review(text, text)
-        if (factory := self.factories[row]) and self.acts_on(row):
-            reviewer = self.reviewers.setdefault(index, factory())
-            review = reviewer.review(text, self.watcher.trace(row, words, len(space)), finished)
-        return review, space + review.text
+        factory = self.factories[row]
+        reviewer = self.reviewers.setdefault(index, factory()) if factory and self.acts_on(row) else None
+        return self.notes.review(reviewer, row, words, finished)
 
     def rewrite(self, sequences: Tensor) -> tuple[Tensor, list[Review]]:
         """`sequences` itself if nothing is cut. An answer that is not cut keeps its very tokens."""

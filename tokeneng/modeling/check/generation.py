@@ -14,9 +14,8 @@ from ..features.guarded import GuardedGeneration
 from ..generation import Turn
 from .drafts import CheckedStream, Drafts, Watcher
 from .judging import Judge
+from .notes import Notes, reviewer_factory
 from .review import Reviewer
-from .scope import asks_for_description, is_english_prose
-from .sentences import reads_out
 from .settings import followed_by_check
 from .template import ChatFormat
 from .things import WORD_LIST, read_word_list
@@ -51,18 +50,11 @@ class CheckedGeneration(GuardedGeneration):
         super().save_text_files(folder)
         (folder / WORD_LIST).write_text(self.word_list, encoding="utf-8")
 
-    def reviewer_factory(self, turn: Turn, row: int, forced: bool) -> Callable[[], Reviewer] | None:
-        """None for a prompt whose answers are to be left alone. Its answers' reviewers share what the model read."""
-        prompt = turn.prompt[row].tolist()
-        if self.chat.spelling.opens_reasoning(prompt) and not forced:
-            return None
-        request, beginning = self.chat.last_request(prompt)
-        is_plain = not beginning or (is_english_prose(beginning) and not reads_out(beginning))
-        if not (forced or (is_plain and asks_for_description(request, self.kinds))):
-            return None
-        witness, settings = Witness(self, self.chat, turn, row), self.current_method().settings
-        judge = partial(Judge, witness, settings.threshold, settings.page_threshold)
-        return lambda: Reviewer(self.kinds, judge(), forced, continues=bool(beginning))
+    def reviewers_for(self, turn: Turn, row: int, forced: bool) -> Callable[[], Reviewer] | None:
+        """The reviewers of one prompt's answers share what the model read."""
+        settings = self.current_method().settings
+        judge = partial(Judge, Witness(self, self.chat, turn, row), settings.threshold, settings.page_threshold)
+        return reviewer_factory(self.chat, self.kinds, turn.prompt[row].tolist(), judge, forced)
 
     def take_turn(self, turn: Turn, **options: Any) -> Any:
         """`check` decides for this call whether the answers are descriptions. A returned dict gains `reviews`."""
@@ -71,10 +63,10 @@ class CheckedGeneration(GuardedGeneration):
         check = options.pop("check", None)
         spelling = self.loaded_spelling()
         rows = range(len(turn.prompt))
-        factories = [None if check is False else self.reviewer_factory(turn, row, bool(check)) for row in rows]
-        drafts = Drafts(turn, spelling, Watcher(turn, spelling, self.chat.full_stops), factories)
+        factories = [None if check is False else self.reviewers_for(turn, row, bool(check)) for row in rows]
+        drafts = Drafts(turn, spelling, Notes(spelling), factories)
         if any(factories):
-            turn.watchers.append(drafts.watcher)
+            turn.watchers.append(Watcher(turn, drafts.notes, self.chat.full_stops))
             if options.get("streamer") is not None:
                 options["streamer"] = CheckedStream(options["streamer"], drafts)
         if not hasattr(self.method_class.settings_class, "stop_on_repeat"):  # The guard is the self-check's own.

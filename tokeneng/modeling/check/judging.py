@@ -4,10 +4,16 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 TILE_HANDICAP = 1.0  # Of several tiles, one says yes by chance more often than the whole image does.
 PAGE_QUESTION = "Is this image a document, a chart or a screenshot?"
+Part = TypeVar("Part")
+
+
+def order_glimpses(images: Sequence[Sequence[Part]]) -> list[tuple[Part, bool]]:
+    """Each image whole, and then the tiles that the model can see alone, with whether it is a tile."""
+    return [(parts[0], False) for parts in images] + [(tile, True) for parts in images for tile in parts[1:]]
 
 
 class Asking(Protocol):

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -12,6 +12,8 @@ from .judging import Judge
 from .scope import CODE, describes_a_page, is_english_prose
 from .sentences import claiming_sentences, claims, split_lines
 from .things import Mention, find_nouns, question_about
+
+LIKELY_STOP = math.log(0.01)
 
 
 @dataclass
@@ -48,6 +50,12 @@ class Trace(NamedTuple):
     stops: Collection[int]  # Where it could have written a full stop.
     starts: Sequence[int] = (0,)  # Where each token begins,
     certainties: Sequence[float] = (0.0,)  # and the log-probability of the model's best guess there.
+
+    @classmethod
+    def of(cls, steps: Iterable[tuple[int, float, float]]) -> "Trace":
+        """From each token's offset, and the log-probabilities there of a full stop and of the best guess."""
+        offsets, stops, certainties = zip(*list(steps) or [(0, -math.inf, 0.0)], strict=True)
+        return cls({at for at, stop in zip(offsets, stops, strict=True) if stop >= LIKELY_STOP}, offsets, certainties)
 
     def certainty(self, offset: int) -> float:
         return self.certainties[max(0, bisect.bisect_right(self.starts, offset) - 1)]

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass, make_dataclass
 from typing import ClassVar
 
-from ..settings import Settings, setting
+from ..settings import GuardedSettings, Settings, setting
 
 
 @dataclass(frozen=True)
-class CheckSettings(Settings):
+class CheckSettings(GuardedSettings):
     method: ClassVar[str] = "check"
     checks: ClassVar[bool] = True
 
@@ -17,7 +17,6 @@ class CheckSettings(Settings):
     page_threshold: float = setting(
         2.0, float, "above these log-odds an image is a page, and left alone", low=-math.inf
     )
-    stop_on_repeat: bool = setting(True, bool, "end an answer that has begun to repeat itself")
 
 
 def followed_by_check(settings_class: type[Settings]) -> type[Settings]:

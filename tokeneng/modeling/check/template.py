@@ -3,7 +3,7 @@
 import os
 import re
 
-from ..features.spelling import Spelling
+from ..features.spelling import Spelling, space_after
 
 SLOT = "\ue000"  # Stands for the user's text.
 ANSWER_FORMAT = " Answer yes or no."
@@ -28,7 +28,7 @@ class ChatFormat:
         tokens = tokenizer.encode(text, add_special_tokens=not text.startswith(tokenizer.bos_token or SLOT))
         self.before_image = tokens[: tokens.index(image_token)]
 
-        space = "" if self.closing[-1:].isspace() else " "
+        space = space_after(self.closing)
         replies = [spelling.encode(space + reply) for reply in ("Yes", "yes", "No", "no")]
         self.reply_opening = list(os.path.commonprefix([reply[:-1] for reply in replies]))
         firsts = [reply[len(self.reply_opening)] for reply in replies]

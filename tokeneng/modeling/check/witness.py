@@ -12,6 +12,7 @@ from ..cache import Request
 from ..compat import CACHE
 from ..generation import Turn
 from ..tokens import Picture
+from .judging import order_glimpses
 from .probe import next_logits
 from .template import ChatFormat
 
@@ -32,9 +33,7 @@ class Witness:
 
     @functools.cached_property
     def glimpses(self) -> list[tuple[Picture, bool]]:
-        """Each image whole, and then the tiles that the model can see alone, with whether it is a tile."""
-        images = [self.model.glimpses(picture) for picture in self.pictures]
-        return [(parts[0], False) for parts in images] + [(tile, True) for parts in images for tile in parts[1:]]
+        return order_glimpses([self.model.glimpses(picture) for picture in self.pictures])
 
     def are_tiles(self) -> list[bool]:
         return [is_tile for _, is_tile in self.glimpses]

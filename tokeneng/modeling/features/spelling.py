@@ -7,6 +7,17 @@ from typing import Any
 ENCODING = threading.Lock()  # A tokenizer keeps `split_special_tokens` as state.
 
 
+def space_after(prompt: str) -> str:
+    """What an answer begins with."""
+    return "" if prompt[-1:].isspace() else " "
+
+
+def is_mid_character(spelling: "Spelling", tokens: Sequence[int]) -> bool:
+    """Whether the next token may still change the end of a text, which a stream must then hold back."""
+    piece = spelling.tokenizer.convert_ids_to_tokens(tokens[-1]) or ""
+    return piece.startswith("<0x") or spelling.decode(tokens[-8:]).endswith("\ufffd")
+
+
 class Spelling:
     def __init__(self, tokenizer: Any) -> None:
         self.tokenizer = tokenizer

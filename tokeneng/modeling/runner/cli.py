@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 from ..families.llava.layout import plan_whole_images as chosen_planner
-from .runner import BaseRunner
+from .graphs import Graphs as ChosenGraphs
+from .runner import BaseRunner as ChosenRunner
 
 
-class Runner(BaseRunner):
+class Runner(ChosenRunner, ChosenGraphs):
     """`Runner(folder).generate(["photo.jpg"], "Describe this image.")`, or `.stream(...)`."""
 
     plan_images = staticmethod(chosen_planner)
@@ -24,7 +25,8 @@ def main() -> None:
     parser.add_argument("--top-p", type=float, default=1.0)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--no-loop-guard", action="store_false", dest="stop_on_repeat")
-    parser.add_argument("--longest-edge", type=int, help="for SmolVLM: 1024 gives at most 5 tiles in place of 17")
+    parser.add_argument("--check", action=argparse.BooleanOptionalAction, help="whether the self-check acts")
+    parser.add_argument("--longest-edge", type=int, help="1024 gives SmolVLM 5 tiles, and Qwen a megapixel")
     parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
     options = vars(parser.parse_args())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

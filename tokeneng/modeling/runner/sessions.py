@@ -16,6 +16,9 @@ def check_files(folder: Path, facts: dict[str, Any]) -> None:
             header = file.read(min(int.from_bytes(file.read(8), "little"), 100_000_000))
         if hashlib.sha256(header).hexdigest() != expected:
             raise ValueError(f"{name} was rewritten after the ONNX graphs were made. Export again.")
+    for name, size in facts["sizes"].items():
+        if (folder / name).stat().st_size != size:
+            raise ValueError(f"{name} is truncated or damaged. Export or download it again.")
     if json.loads((folder / "config.json").read_bytes())["mitigation"] != facts["mitigation"]:
         raise ValueError("config.json's settings changed after the ONNX graphs were made. Export again with --set.")
 
@@ -76,7 +79,19 @@ class BoundDecoder:
     def grow(self, slots: int) -> None:
         for name, buffer in self.buffers.items():
             self.buffers[name] = self.on_device(np.pad(buffer.numpy(), [(0, 0), (0, 0), (0, slots), (0, 0)]))
-        self.select(self.rows)
+        self.rows = slice(0)  # They are bound again at the next call.
+
+    def copy_from(self, other: "BoundDecoder", length: int) -> None:
+        """Take the first slots of another cache's first row."""
+        for name, buffer in self.buffers.items():
+            array = np.zeros(buffer.shape(), self.dtype)
+            array[:, :, :length] = other.buffers[name].numpy()[:1, :, :length]
+            self.buffers[name] = self.on_device(array)
+        self.rows = slice(0)
+
+    def rewind(self, length: int) -> None:
+        for lengths in self.lengths.values():
+            lengths[:] = length
 
     def select(self, rows: slice) -> None:
         self.rows, self.binding = rows, self.session.io_binding()

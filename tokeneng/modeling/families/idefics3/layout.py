@@ -20,8 +20,12 @@ def tiles_per_image(row: Sequence[int], image_token: int, cells: int) -> list[in
     return counts
 
 
+def tokens_per_tile(config: Any) -> int:
+    return (config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor) ** 2
+
+
 def plan_tiles(config: Any, rows: Sequence[Sequence[int]], inputs: Mapping[str, Any]) -> list[Plan]:
-    cells = (config.vision_config.image_size // config.vision_config.patch_size // config.scale_factor) ** 2
+    cells = tokens_per_tile(config)
     pixels, mask = inputs["pixel_values"], inputs.get("pixel_attention_mask")
     tiles = [index for index, tile in enumerate(pixels.reshape(-1, *pixels.shape[-3:])) if tile.any()]  # Not padding.
     if mask is not None and not mask.reshape(-1, *mask.shape[-2:])[tiles].all():

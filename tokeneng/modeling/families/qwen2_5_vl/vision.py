@@ -14,7 +14,7 @@ from ...layout import Plan
 from ...model import MitigatedModel
 from ...tokens import Picture, Tokens
 from ...vision import patch_saliency
-from .layout import plan_grids
+from .layout import grid_places, plan_grids
 
 PLACES = 4  # A token's first extras: how far it moves the text's position, less 1, and its offset on each axis.
 
@@ -35,14 +35,6 @@ def record_saliency(index: int, attention: Any, args: tuple[Tensor], kwargs: dic
     windows = zip(*(part.transpose(0, 1)[None].split(sizes, dim=2) for part in rotated), strict=True)
     paid = [sum(patch_saliency(block, k) * block.shape[2] for block in q.split(1024, dim=2)) for q, k in windows]
     record.layers[index] = torch.cat(paid, dim=1) / len(queries)  # type: ignore[arg-type]
-
-
-def grid_places(height: int, width: int) -> Tensor:
-    """An image's tokens stand at (0, row, column) from its start, and the text goes on after the largest of those."""
-    rows, columns = torch.cartesian_prod(torch.arange(height), torch.arange(width)).T
-    level = torch.maximum(rows, columns).cummax(dim=0).values
-    advance = level.diff(prepend=level[:1] - 1)
-    return torch.stack([advance - 1, -level, rows - level, columns - level], dim=1).float()
 
 
 class QwenVision(MitigatedModel):
@@ -67,7 +59,8 @@ class QwenVision(MitigatedModel):
         saliency = {
             layer: values.view(1, -1, block**2).mean(dim=2)[:, order] for layer, values in record.layers.items()
         }
-        places = grid_places(plan.shape[1] // block, plan.shape[2] // block).to(output.pooler_output.device)
+        places = torch.tensor(grid_places(plan.shape[1] // block, plan.shape[2] // block))
+        places = places.to(output.pooler_output.device, torch.float32)
         extras = torch.cat([places, *(part.to(places) for part in output.get("deepstack_features", ()))], dim=1)
         return Picture(output.pooler_output, torch.tensor(plan.patches), len(plan.patches), saliency, extras)
 

@@ -24,6 +24,7 @@ class Dola(Guided):
     def __init__(self, settings: DolaSettings, depth: Depth, feature_layer: int) -> None:
         super().__init__(settings, depth, feature_layer)
         self.early_layers = set(settings.layers or range(0, (depth.decoder + 1) // 2, 2))
+        self.cutoff = settings.relative_top
 
     def run_part(self, call: Call, rows: slice, columns: slice) -> Tensor:
         early = {}

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...settings import Depth, Settings, check_layer, setting
+from ...settings import Depth, GuardedSettings, check_layer, setting
 
 
 @dataclass(frozen=True)
-class PaiSettings(Settings):
+class PaiSettings(GuardedSettings):
     method: ClassVar[str] = "pai"
 
     alpha: float = setting(0.5, float, "gain on visual tokens")
@@ -15,7 +15,6 @@ class PaiSettings(Settings):
     end_layer: int | None = setting(None, int, "the layer after the last boosted one; null for all", low=1)
     gamma: float = setting(1.1, float, "strength of guidance against the prompt without its image; 1 is off", low=1)
     boost_first_token: bool = setting(False, bool, "also boost the query that gives the answer's first token")
-    stop_on_repeat: bool = setting(True, bool, "end an answer that has begun to repeat itself")
 
     def check(self, depth: Depth) -> None:
         end = self.end_layer or depth.decoder

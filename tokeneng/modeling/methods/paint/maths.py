@@ -12,17 +12,16 @@ from .settings import PaintSettings
 
 def top_share(saliency: Tensor, share: float) -> Tensor:
     """Mark the floor(share x patches) most salient patches of each crop."""
-    marks, count = torch.zeros_like(saliency), int(share * saliency.shape[1])
-    return (marks.scatter(1, saliency.topk(count).indices, 1.0) if count else marks) > 0
+    ranks = saliency.sort(descending=True, stable=True).indices.sort().indices
+    return ranks < torch.sym_int(share * saliency.shape[1])
 
 
 def outliers(saliency: Tensor) -> Tensor:
     """Mark the patches above Q3 + 1.5 (Q3 - Q1) in each crop."""
-    ordered, last = saliency.sort().values, saliency.shape[1] - 1
-    q1, q3 = (
-        ordered[:, int(at), None].lerp(ordered[:, min(int(at) + 1, last), None], at % 1)
-        for at in (0.25 * last, 0.75 * last)
-    )
+    ordered = saliency.sort().values
+    quarters = torch.tensor([1, 3], device=saliency.device) * (saliency.shape[1] - 1)
+    below, above = ordered[:, quarters // 4], ordered[:, (quarters + 3) // 4]
+    q1, q3 = below.lerp(above, quarters % 4 / 4).split(1, dim=1)
     return saliency > q3 + 1.5 * (q3 - q1)
 
 

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...settings import Settings, setting
+from ...settings import GuardedSettings, setting
 
 
 @dataclass(frozen=True)
-class SpinSettings(Settings):
+class SpinSettings(GuardedSettings):
     method: ClassVar[str] = "spin"
 
     ratio: float = setting(0.95, float, "share of each layer's heads that stay as they are", high=1)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from ...settings import Settings, setting
+from ...settings import GuardedSettings, setting
 
 
 @dataclass(frozen=True)
-class VcdSettings(Settings):
+class VcdSettings(GuardedSettings):
     method: ClassVar[str] = "vcd"
 
     alpha: float = setting(1.0, float, "strength of the contrast with the noised image")
