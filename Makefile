@@ -14,8 +14,8 @@ LMMS_NEEDS := datasets evaluate jsonlines loguru numexpr pytablewriter python-do
 PARITY := tests/test_official.py tests/test_matrix.py tests/test_loading.py tests/test_guard.py \
 	$(addprefix tests/test_check.py::test_,it_cuts_what_the_stock_model_denies a_second_turn_sees_the_checked_text \
 	pipeline_ask_and_saving_without_tokeneng a_streamer_gets_each_sentence_once_it_is_checked)
-FLOORS := tests/test_scoring.py tests/test_sources.py tests/test_onnx.py::test_official_scores \
-	'tests/test_onnx.py::test_float32[idefics3-seeme]' tests/test_hub.py::test_what_was_downloaded_works_without_the_hub
+FLOORS := tests/test_scoring.py tests/test_sources.py tests/test_onnx.py tests/test_onnx_check.py \
+	tests/test_hub.py::test_what_was_downloaded_works_without_the_hub
 # Families that differ from another only in a tower or a decoder, and the rows of the matrix that show such a difference.
 VARIANTS := siglip or mistral or smolvlm
 BASICS := greedy or disabled or padded_batch or static_cache

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import test_matrix
 
+from benchmarks.quality import method_tables
 from tokeneng.cards import catalog
 from tokeneng.cli import main
 
@@ -20,6 +21,10 @@ def test_the_compatibility_table_is_the_matrix():
 def test_every_method_and_family_is_documented():
     for page, names in (("methods.md", catalog.METHODS), ("exporting.md", catalog.FAMILIES)):
         assert [name for name in names if f"| `{name}` |" not in (ROOT / "docs" / page).read_text()] == []
+
+
+def test_the_results_page_has_the_cards_figures():
+    assert all(table in (ROOT / "docs" / "results.md").read_text() for table in method_tables())
 
 
 def test_links_lead_somewhere():

@@ -17,8 +17,8 @@ COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7
 LEFT, RIGHT, TOP, BOTTOM = 56, 540, 16, 320  # The plot's edges.
 
 
-def chart_svg(results: Mapping[str, Any], lines: Mapping[str, Sequence[Sequence[float]]]) -> str:
-    """Hallucination against recall. `lines` are further curves, each under the name of the run that it passes."""
+def chart_svg(results: Mapping[str, Any]) -> str:
+    """Hallucination against recall. A point below the control's curve does better than saying less."""
     runs, recall, headline = results["runs"], results["recall"], results["headline"]
     points = [(run["scores"][recall], run["scores"][headline]) for run in runs]
     spans = [max(10, 10 * math.ceil(1.05 * max(values) / 10)) for values in zip(*points, strict=True)]
@@ -34,7 +34,7 @@ def chart_svg(results: Mapping[str, Any], lines: Mapping[str, Sequence[Sequence[
         parts.append(f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{spans[1] * step // 5}</text>')
     for index, (run, point) in enumerate(zip(runs, points, strict=True)):
         colour = "#888" if "curve" in run else COLOURS[(index - 1) % len(COLOURS)]
-        if curve := run.get("curve") or lines.get(run["name"]):
+        if curve := run.get("curve"):
             path = " ".join("{},{}".format(*at(*one)) for one in curve)
             parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
         name = escape(run["name"])
@@ -42,7 +42,7 @@ def chart_svg(results: Mapping[str, Any], lines: Mapping[str, Sequence[Sequence[
             '<circle cx="{}" cy="{}" r="6" fill="{}"><title>{}</title></circle>'.format(*at(*point), colour, name)
         )
         parts.append(f'<circle cx="{LEFT + 16}" cy="{TOP + 16 + 20 * index}" r="6" fill="{colour}"/>')
-        label = name + ", and its captions cut short" * ("curve" in run) + ", at each threshold" * (name in lines)
+        label = name + ", and its captions cut short" * ("curve" in run)
         parts.append(f'<text x="{LEFT + 28}" y="{TOP + 21 + 20 * index}">{label}</text>')
     centred = 'text-anchor="middle"'
     parts.append(
@@ -102,6 +102,6 @@ def render_report(
         setup=results["setup"],
         comparisons=list(comparisons(results)),
         remarks=remarks(results),
-        chart=chart_svg(results, {}) if results["recall"] else "",
+        chart=chart_svg(results) if results["recall"] else "",
         examples=examples(benchmark, answers, files),
     )

@@ -15,7 +15,7 @@ from ..modeling.questions import answer_rows, pad_rows, question_rows, rows_inte
 from ..plumbing.processes import Processes
 from .answering import check_batch_size
 from .loading import load, pick_device, pick_dtype
-from .packing import pack_decoder
+from .packing import pack_weights
 from .shrinking import Shrinking
 
 
@@ -67,7 +67,7 @@ class Engine:
             model, processor = load(
                 folder, device=self.processes.device, dtype=self.dtype, longest_edge=self.longest_edge
             )
-            pack_decoder(model)
+            pack_weights(model)
             self.loaded = (folder, model, processor)
         return self.loaded[1:]
 

@@ -14,7 +14,6 @@ KINDS["BF16"] = (TensorProto.BFLOAT16, torch.bfloat16)
 INT8_FILE = "decoder.int8.data"
 TOWER_FILE = "vision_encoder.int8.data"
 FLOAT_FILE = "weights.data"  # In a standalone export, all that is not quantized.
-BLOCK = 64
 TOWER_LEVELS = 63  # With more, two products can overflow the 16-bit sums of processors that have only AVX2.
 
 
@@ -25,9 +24,15 @@ def pointer(name: str, kind: int, shape: list[int], file: str, start: int, lengt
     return tensor
 
 
+def block_size(width: int) -> int:
+    """Longer blocks are faster. A narrow model has too few in a row to spare any."""
+    return 128 if width >= 2048 else 64
+
+
 def quantize(weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """Round each block of a row to the nearest of 255 levels around 128, as MatMulNBits reads them."""
-    blocks = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % BLOCK)).unflatten(1, (-1, BLOCK))
+    size = block_size(weight.shape[1])
+    blocks = torch.nn.functional.pad(weight.float(), (0, -weight.shape[1] % size)).unflatten(1, (-1, size))
     scales = (blocks.abs().amax(dim=2, keepdim=True) / 127).clamp(min=1e-30)
     return (blocks / scales).round_().add_(128).to(torch.uint8), scales[..., 0]
 
@@ -122,7 +127,7 @@ class Weights:
         if self.int8:
             heights, width = [self.stored(key).dims[0] for key in keys], self.stored(keys[0]).dims[1]
             # Accuracy level 4 multiplies in int8, and is many times faster than the default.
-            options = {"K": width, "N": sum(heights), "bits": 8, "block_size": BLOCK, "accuracy_level": 4}
+            options = {"K": width, "N": sum(heights), "bits": 8, "block_size": block_size(width), "accuracy_level": 4}
             product = graph("com.microsoft::MatMulNBits", rows, *self.quantized(graph, keys), **options)
             products = graph("Split", product, heights, axis=-1, outputs=len(keys)) if keys[1:] else [product]
         else:
