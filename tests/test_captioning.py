@@ -164,6 +164,23 @@ def test_finished_rows_leave_the_batch_and_change_nothing(make_case, pair):
     assert list(dict.fromkeys(filter(None, rows))) == [4, 3, 2, 1]
 
 
+def test_odd_names_and_a_csv_that_was_saved_again(make_case, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("~draft.png", "a" * 250 + ".png", "z.png"):
+        photo(0).save(name)
+    Path("broken.png").write_bytes(b"")
+    folder = make_case("llava", "pai").folder
+    assert tokeneng.caption(folder, ".", "rows.csv", sidecar=True, **QUICK)["errors"] == 1 and Path("z.txt").exists()
+    rows = rows_of("rows.csv")
+    with Path("rows.csv").open("w", encoding="utf-8-sig", newline="") as file:
+        csv.writer(file).writerows([rows[0], *(row.values() for row in rows[:-1])])
+    tokeneng.caption(folder, ".", "rows.csv", **QUICK)
+    assert rows_of("rows.csv") == rows
+    file = RowFile(Path("rows.csv"))
+    file.append([Row("b.png", "One\r\r\ntwo")])
+    assert list(file.rows())[-1].text == "One\ntwo"
+
+
 def test_a_real_kill(make_case, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("photos").mkdir()

@@ -237,7 +237,15 @@ def test_captions_that_read_worse_are_not_better(tmp_path, synonyms):
     }
 
     def surprises(answered):
-        return [{"surprise": 30 if text.startswith("Cat") else 20, "scored": 10} for _, text in answered]
+        return [
+            {
+                "surprise": 30 if text.startswith("Cat") else 20,
+                "scored": 10,
+                "captions": 1,
+                "guarded": "chair. A" in text,
+            }
+            for _, text in answered
+        ]
 
     baseline = Baseline(chair, [(item, "A cat. A car. A dog.") for item in chair.items], surprises)
     assert baseline.scores["perplexity"] == pytest.approx(np.exp(2))
@@ -245,6 +253,13 @@ def test_captions_that_read_worse_are_not_better(tmp_path, synonyms):
         found = baseline.compare([(item, text) for item in chair.items])
         assert (found["degraded"], found["verdict"]) == (fault, "worse" if fault else "better")
         assert bool(judge({"chair": found})["rejected"]) == bool(fault)
+
+
+def test_a_loop_that_the_self_check_cut_still_counts(make_case, study, monkeypatch):
+    record = {"answer": "A cat.", "untrimmed": "A cat. A dog is here. A dog is here. A dog is here.", "odds": {}}
+    monkeypatch.setattr(Answerer, "generate", lambda self, batch, *_: [record] * len(batch))
+    results = tokeneng.eval("custom", make_case("llava", "pai+check").folder, truth="objects.json", limit=2, **study)
+    assert results["runs"][1]["scores"]["repeating"] == 100
 
 
 def test_perplexity_is_the_stock_models_and_each_image_is_encoded_once(make_case, study, monkeypatch):

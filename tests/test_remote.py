@@ -37,7 +37,7 @@ class Scripted(BaseHTTPRequestHandler):
         if "yes or no" not in text["text"]:
             tokens = re.findall(r" ?\w+|\.", f" {CAPTION}")
             return CAPTION, [entry(t, **{t: 0.5, **({".": 0.1} if t == " beside" else {})}) for t in tokens]
-        if self.server.evades:
+        if self.server.evades and self.server.evades in text["text"]:
             return "Well", [entry("Well", Well=1)]
         if "giraffe" in text["text"] or "document" in text["text"]:
             return "No", [entry(" No", **{" No": 0.99, " Maybe": 0.001})]
@@ -95,6 +95,14 @@ def test_captions_are_checked_by_log_probabilities(server):
     assert_refused(cli("caption", *server.options, "-o", "rows.jsonl", "--model", "other"), "their weights")
     assert_refused(cli("caption", *server.options, "-o", "rows.jsonl", "--threshold", 1), "their settings")
 
+    given = {
+        "Brown dog sleeping.": "Brown dog sleeping.",
+        "A giraffe is here. The giraffe is tall.": "A giraffe is here.",
+    }
+    Path("given.csv").write_text("\n".join(["image,caption", *(f"0.png,{text}" for text in given)]))
+    cli("check", *server.options, "--captions", "given.csv", "-o", "terse.jsonl")
+    assert {row["untrimmed"]: row["text"] for row in rows_of("terse.jsonl") if row["things"]} == given
+
     cli("check", *server.options, "--captions", "rows.jsonl", "-o", "again.jsonl", "--threshold", 3)
     assert {(row["text"], row["checked"]) for row in rows_of("again.jsonl")} == {("A dog sleeps on the floor.", True)}
 
@@ -110,7 +118,9 @@ def test_faults_of_the_server_end_the_job_and_leave_no_rows(server):
     assert_refused(cli(*command), "500")
     assert [bool(row["error"]) for row in rows_of("rows.jsonl")] == [True, False]
     server.statuses = []
-    server.evades = True
+    server.evades = "Is"
+    assert_refused(cli(*command), "neither yes nor no")
+    server.evades = "giraffe"
     cli(*command)
     assert [row["text"] for row in rows_of("rows.jsonl") if "neither yes nor no" in (row["error"] or "")] == [""] * 5
     assert_refused(cli(*command, "--dtype", "float32"), "--dtype is for an export")
@@ -129,9 +139,9 @@ def test_through_serve_with_real_weights(data, tmp_path, monkeypatch):
     Path("photos").mkdir()
     path = Path(shutil.copy(sorted((data / "coco" / "dev" / "images").iterdir())[3], "photos"))
     Path("given.csv").write_text(f"image,caption\n{path.name},The photo is in colour. There is a giraffe in it.")
-    folder = tokeneng.export("smolvlm-256m", "check", "smolvlm-256m", longest_edge=512)
+    folder = tokeneng.export("smolvlm-256m", "check", "mine", longest_edge=512)
     with served(folder, "--dtype", "float32") as client:
-        server = {"server": str(client.base_url), "model": "smolvlm-256m"}
+        server = {"server": str(client.base_url), "model": "mine"}
         tokeneng.caption(images="photos", output="theirs.jsonl", max_new_tokens=48, **server)
         tokeneng.caption(images="photos", output="ours.jsonl", max_new_tokens=48, threshold=99, **server)
         tokeneng.check(images="photos", captions="given.csv", output="checked.jsonl", **server)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from ..cards.catalog import CHECK, checks, first_method
-from ..inference.engine import Engine, Reading, Request
+from ..inference.engine import Engine, Reading, Request, picture_bytes
 from ..inference.identity import WeightHashes, base_identity, code_identity, digest, file_digest
 from ..modeling.features.guard import find_repeat
 from ..modeling.photos import open_photo
@@ -57,6 +57,7 @@ class Answerer(Engine):
         self.image_ids = {name: file_digest(path) for name, path in files.items()}
         self.readings: dict[tuple[str, str], Reading] = {}
         self.kept_bytes = 0
+        self.untrimmed: dict[str, str] = {}  # By checked answer, from which a loop may have been cut.
 
     def read_anew(self, image: str, prompt: str, known: Reading | None = None) -> Reading:
         inputs = self.encode(open_photo(self.files[image]), prompt)
@@ -69,7 +70,7 @@ class Answerer(Engine):
         if (known := self.readings.get(key)) and all(map(model.current_method().can_use, known.pictures)):
             return known
         reading = self.read_anew(image, prompt, known)
-        self.kept_bytes += 0 if known else sum(picture.embeds.nbytes for picture in reading.pictures)
+        self.kept_bytes += 0 if known else sum(map(picture_bytes, reading.pictures))
         if known or self.kept_bytes < PICTURE_BYTES:
             self.readings[key] = reading
         return reading
@@ -99,7 +100,11 @@ class Answerer(Engine):
             self.load(folder)
             store.add([{"key": key, "figures": surprise(self, *captions[key])}])
         done = self.processes.merge(store.records)
-        return [done[digest(item.prompt, text)]["figures"] for item, text in answered]
+        return [
+            done[digest(item.prompt, text)]["figures"]
+            | {"captions": 1, "guarded": find_repeat(self.untrimmed.get(text, text)) is not None}
+            for item, text in answered
+        ]
 
     def open_store(self, folder: Path, base: str, settings: Mapping[str, Any] | None, tokens: int) -> AnswerStore:
         code = settings and code_identity(folder)
@@ -145,6 +150,7 @@ class Answerer(Engine):
         records = self.records(folder, settings, items, tokens)
         if not all(records):
             raise TimeoutError("The time budget ran out. Finished answers are kept: run this again, or lower --limit.")
+        self.untrimmed |= {one["answer"]: one["untrimmed"] for one in records if one and "untrimmed" in one}
         return [(item, record["answer"]) for item, record in zip(items, records, strict=True) if record]
 
 

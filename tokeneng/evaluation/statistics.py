@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .benchmarks.base import Answered, Benchmark
+from .benchmarks.base import Answered, Benchmark, percent
 from .words import sentence_ends
 
 SAMPLES = 2000
@@ -21,7 +21,7 @@ FAULTS = {
     "repeated_phrases": "they repeat more phrases",
     "perplexity": "their perplexity is far higher",
 }
-Surprises = Callable[[Answered], Sequence[Mapping[str, float]]]  # For each caption, as `fluency.surprise` gives it.
+Surprises = Callable[[Answered], Sequence[Mapping[str, float]]]  # For each caption, as `Answerer.surprises` gives it.
 
 
 def resampled(measure: Callable[[Any], dict[str, Any]], tallies: Sequence[Mapping[str, float]]) -> dict[str, Any]:
@@ -34,8 +34,9 @@ def resampled(measure: Callable[[Any], dict[str, Any]], tallies: Sequence[Mappin
     return {name: np.broadcast_to(values, SAMPLES + 1) for name, values in metrics.items()}
 
 
-def perplexity(counts: Mapping[str, Any]) -> dict[str, Any]:
-    return {"perplexity": np.exp(counts["surprise"] / np.maximum(counts["scored"], 1))}
+def reading_metrics(counts: Mapping[str, Any]) -> dict[str, Any]:
+    perplexity = np.exp(counts["surprise"] / np.maximum(counts["scored"], 1))
+    return {"perplexity": perplexity, "repeating": percent(counts["guarded"], counts["captions"])}
 
 
 def interval(samples: Any) -> dict[str, float]:
@@ -66,8 +67,9 @@ class Baseline:
         scores = self.benchmark.score(answered)
         samples = resampled(self.benchmark.metrics, self.benchmark.tallies(answered))
         if self.benchmark.recall and self.surprises:
-            samples |= resampled(perplexity, self.surprises(answered))
-            scores["perplexity"] = float(samples["perplexity"][0])
+            reading = resampled(reading_metrics, self.surprises(answered))
+            samples |= reading
+            scores |= {name: float(values[0]) for name, values in reading.items()}
         return scores, samples
 
     def degraded(self, changes: Mapping[str, Mapping[str, float]]) -> str | None:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
@@ -21,20 +21,27 @@ if TYPE_CHECKING:
 READERS = 4  # Threads that turn files into pixels while the model works.
 
 
-class Captioner(Protocol):
+class Captioner:
     batch_size: int
     threads: int
 
     def identity(self, state: Path) -> dict[str, Any]:
         """What its rows depend on."""
+        raise NotImplementedError
 
     def start(self) -> None:
         """Raise what would fail for every photograph, which must end the job and not fill its file with errors."""
 
     def prepare(self, photo: Image.Image, caption: str | None) -> Any:
         """The work that can be done ahead, in a thread. A ValueError becomes this photograph's row."""
+        raise NotImplementedError
 
-    def finish(self, batch: Sequence[Any]) -> list[Review]: ...
+    def finish(self, batch: Sequence[Any]) -> list[Review]:
+        """The rest of the work, if `prepare` left any."""
+        return list(batch)
+
+    def stop(self) -> None:
+        """Cut short what the threads are doing."""
 
 
 def check_prompt(processor: Any, decoder: dict[str, Any], prompt: str) -> None:
@@ -47,7 +54,7 @@ def script(owner: Any, caption: str, ends: list[int]) -> list[int]:
 
 
 @dataclass
-class TorchCaptioner:
+class TorchCaptioner(Captioner):
     engine: "Engine"
     folder: Path
     prompt: str
@@ -78,7 +85,7 @@ class TorchCaptioner:
 
 
 @dataclass
-class OnnxCaptioner:
+class OnnxCaptioner(Captioner):
     """The graphs take one photograph at a time."""
 
     folder: Path
@@ -106,6 +113,3 @@ class OnnxCaptioner:
             options = {"max_new_tokens": len(dictated), "dictated": dictated}
         answer = onnx_answer(self.runner, [photo], self.prompt, **options)
         return Review(answer.text, answer.untrimmed, answer.checked, answer.things)
-
-    def finish(self, batch: Sequence[Review]) -> list[Review]:
-        return list(batch)

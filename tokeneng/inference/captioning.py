@@ -1,5 +1,6 @@
 """`tokeneng caption` and `tokeneng check`."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -98,8 +99,11 @@ class Setup:
 def write_sidecars(images: Path, rows: Iterable[Row]) -> None:
     for row in rows:
         photo = images / row.image
-        if not row.error and photo.is_file() and not os.path.lexists(photo.with_suffix(".txt")):
-            replace_text(photo.with_suffix(".txt"), row.text)
+        try:
+            if not row.error and photo.is_file() and not os.path.lexists(photo.with_suffix(".txt")):
+                replace_text(photo.with_suffix(".txt"), row.text)
+        except OSError as error:
+            logging.getLogger("tokeneng").warning("%s gets no sidecar: %s.", row.image, error.strerror)
 
 
 def work_through(

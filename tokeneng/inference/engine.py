@@ -28,6 +28,14 @@ class Reading:
     ids: list[int]
 
 
+def picture_bytes(picture: Any) -> int:
+    tensors = [*vars(picture).values(), *picture.saliency.values()]
+    distorted = getattr(picture, "distorted", None)
+    return sum(one.nbytes for one in tensors if torch.is_tensor(one)) + (
+        picture_bytes(distorted[1]) if distorted else 0
+    )
+
+
 class Request(NamedTuple):
     reading: Reading
     prompt: str

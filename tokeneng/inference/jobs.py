@@ -29,7 +29,8 @@ def finished_row(task: Task, review: Review) -> Row:
     row = Row(task.image, review.text, things, None, review.checked, review.untrimmed)
     if task.caption is not None:  # A tokenizer may respell a text that nothing was cut from.
         row.untrimmed = task.caption
-        row.text = task.caption if all(thing.kept for thing in review.things) else review.text
+        is_cut = review.text != review.untrimmed and any(thing.denied for thing in review.things)
+        row.text = review.text if is_cut else task.caption
     return row
 
 
@@ -83,6 +84,7 @@ class Job:
                 answered = self.processes.merge({str(self.processes.rank): self.answer(current)})
                 yield [row for rows in answered.values() for row in rows]
         finally:
+            self.captioner.stop()
             pool.shutdown(cancel_futures=True)
 
     def run(self, tasks: Sequence[Task], output: RowFile, on_rows: Callable[[Iterable[Row]], None]) -> None:

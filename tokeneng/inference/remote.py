@@ -5,7 +5,7 @@ import io
 import math
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -23,6 +23,7 @@ from ..modeling.check.template import ANSWER_FORMAT
 from ..modeling.check.things import WORD_LIST, read_word_list
 from ..modeling.features.guard import find_repeat
 from ..modeling.settings import Depth
+from .captioners import Captioner
 from .identity import FINGERPRINT, digest
 
 IN_FLIGHT = 32
@@ -65,6 +66,16 @@ def read_steps(text: str, entries: Sequence[Any]) -> Iterator[tuple[int, float, 
             position = found + len(piece)
 
 
+def yes_odds(reply: Any) -> float | None:
+    """None where neither yes nor no is among the first token's likeliest."""
+    for entry in reply.choices[0].logprobs.content[:1]:
+        yes, no = (log_total(entry, words) for words in (("Yes", "yes"), ("No", "no")))
+        least = min(one.logprob for one in entry.top_logprobs)  # The most that an unlisted word can have.
+        if (yes, no) != (None, None):
+            return (least if yes is None else yes) - (least if no is None else no)
+    return None
+
+
 class Server:
     """A fault of one request is a ValueError. Any other is a ConnectionError, which ends the job and leaves no row."""
 
@@ -75,6 +86,7 @@ class Server:
             raise ImportError("--server needs the OpenAI client. Run: pip install openai") from None
         self.url = base_url(url)
         self.model = model
+        self.can_say_yes = False  # If it did so once, a later failure is that photograph's.
         self.key = (os.environ.get("TOKENENG_API_KEY") or os.environ.get("OPENAI_API_KEY") or "").strip()
         self.client = openai.OpenAI(base_url=self.url, api_key=self.key or "none", max_retries=RETRIES)
 
@@ -82,6 +94,8 @@ class Server:
         """The image comes first, so that a prefix cache serves all the questions about it."""
         import openai
 
+        if self.client.is_closed():
+            raise ConnectionError("The job has ended.")
         content: Any = [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": text}]
         try:
             reply = self.client.chat.completions.create(
@@ -121,19 +135,17 @@ class ServerWitness:
         return [False]
 
     def odds(self, question: str) -> float:
-        for entry in self.server.complete(self.image, question + ANSWER_FORMAT, 1).choices[0].logprobs.content[:1]:
-            yes, no = (log_total(entry, words) for words in (("Yes", "yes"), ("No", "no")))
-            least = min(one.logprob for one in entry.top_logprobs)  # The most that an unlisted word can have.
-            if (yes, no) != (None, None):
-                return (least if yes is None else yes) - (least if no is None else no)
-        raise ValueError(f'The model begins with neither yes nor no when asked "{question}" Turn off its reasoning.')
+        if (odds := yes_odds(self.server.complete(self.image, question + ANSWER_FORMAT, 1))) is None:
+            fault = ValueError if self.server.can_say_yes else ConnectionError
+            raise fault(f'The model begins with neither yes nor no when asked "{question}" Turn off any reasoning.')
+        return odds
 
     def ask(self, glimpse: int | None, questions: Sequence[str]) -> list[float]:
         return [self.odds(question) for question in questions]
 
 
 @dataclass
-class ServerCaptioner:
+class ServerCaptioner(Captioner):
     """Each thread takes one photograph through all its requests, which bounds those in flight."""
 
     server: Server
@@ -149,22 +161,25 @@ class ServerCaptioner:
         check_longest_edge(self.edge, is_sized=True)
         self.kinds = read_word_list(Path(check.__file__).with_name(WORD_LIST).read_text(encoding="utf-8"))
         name = self.server.model.lower()
-        known = [one for alias, one in catalog.known_models().items() if name in (alias, one["repo"].lower())]
-        given = {} if self.threshold is None else {"threshold": self.threshold}
-        self.settings: Any = choose_settings(catalog.CHECK, known[0] if known else {}, Depth(1, 1), None, given)
+        known = [one for alias, one in catalog.known_models().items() if name.startswith((alias, one["repo"].lower()))]
+        self.given = {} if self.threshold is None else {"threshold": self.threshold}
+        self.settings: Any = choose_settings(catalog.CHECK, known[0] if known else {}, Depth(1, 1), None, self.given)
 
     def identity(self, state: Path) -> dict[str, Any]:
-        """`serve` says what it runs. Of another server, only the address is known."""
+        """One request tries the server. `serve` says what it runs; of another, only the address is known."""
         blank = data_url(Image.new("RGB", (64, 64), "white"), self.edge)
-        mark = self.server.complete(blank, PAGE_QUESTION + ANSWER_FORMAT, 1).system_fingerprint or ""
+        reply = self.server.complete(blank, PAGE_QUESTION + ANSWER_FORMAT, self.tokens or 1)
+        self.server.can_say_yes = yes_odds(reply) is not None
+        self.settings = replace(self.settings, **getattr(reply, "thresholds", {}) | self.given)
+        mark = reply.system_fingerprint or ""
         return {
             "weights": digest(mark if mark.startswith(FINGERPRINT) else (self.server.url, self.server.model)),
             "settings": [self.settings.threshold, self.threshold is None],
             "--longest-edge": self.edge,
         }
 
-    def start(self) -> None:
-        """`identity` has tried the server."""
+    def stop(self) -> None:
+        self.server.client.close()
 
     def review(self, image: str, text: str, trace: Trace) -> Review:
         judge = Judge(ServerWitness(self.server, image), self.settings.threshold, self.settings.page_threshold)
@@ -183,6 +198,3 @@ class ServerCaptioner:
             return Review(text, text)
         text = text[: find_repeat(text)]
         return self.review(image, text, Trace.of(read_steps(text, reply.choices[0].logprobs.content)))
-
-    def finish(self, batch: Sequence[Review]) -> list[Review]:
-        return list(batch)

@@ -39,7 +39,7 @@ def from_cell(cell: str) -> str:
 
 def printable(text: str) -> str:
     """Text as both formats can hold it: a file's name need not be UTF-8, and CRLF ends a row."""
-    return text.replace("\r\n", "\n").encode(errors="backslashreplace").decode()
+    return re.sub("\r+\n", "\n", text).encode(errors="backslashreplace").decode()
 
 
 class JsonLines(Journal):
@@ -60,9 +60,10 @@ class Csv(Journal):
         csv.writer(line, quoting=csv.QUOTE_ALL).writerow(as_cell(printable(cell)) for cell in cells)
         return line.getvalue().encode()
 
+    def may_be_whole(self, line: bytes) -> bool:
+        return not line.endswith(b",")
+
     def decode(self, line: bytes) -> Row:
-        if line.endswith(b","):
-            raise ValueError("The last cell is missing.")
         try:
             cells = next(csv.reader([line.decode()], strict=True))
         except csv.Error as fault:

@@ -15,6 +15,7 @@ class Shrinking:
     """Wraps one greedy `generate` call, and is its last logits processor.
 
     The rows that go on get a cache of their own. The first one stays whole, for the self-check to ask from.
+    An accelerator has no memory to spare for that, and its steps hardly slow with their rows, so there they stay.
     """
 
     def __init__(self, model: Any) -> None:
@@ -49,11 +50,11 @@ class Shrinking:
     def narrow(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         cache: Any = kwargs.get("cache", kwargs.get("past_key_values"))
         is_step = self.chosen is not None and "request" in kwargs and self.padding is not None
-        if not is_step or cache.is_compileable:
+        if not is_step or cache.is_compileable or not kwargs["input_ids"].is_cpu:
             return None
         tokens = kwargs["input_ids"]
         if self.cache is None:
-            self.rows = torch.arange(len(tokens), device=tokens.device)
+            self.rows = torch.arange(len(tokens))
         going = (~self.ended(tokens[:, 0])[self.rows]).nonzero()[:, 0]
         if 0 < len(going) <= (1 - LEAVING_SHARE) * len(self.rows):
             self.cache = copy.deepcopy(cache) if self.cache is None else self.cache
@@ -66,7 +67,7 @@ class Shrinking:
 
     def widen(self, _: object, __: object, output: Any) -> None:
         if self.request is not None and self.chosen is not None:
-            places = torch.zeros_like(self.chosen).index_put_((self.rows,), torch.arange(len(self.rows)).to(self.rows))
+            places = torch.zeros_like(self.chosen).index_put_((self.rows,), torch.arange(len(self.rows)))
             output.logits = output.logits[places]
             self.request.references = self.cache.request.references[places]
             self.request = None

@@ -1,5 +1,6 @@
 """Opening images as people have them."""
 
+import os
 import struct
 from contextlib import suppress
 from pathlib import Path
@@ -63,7 +64,7 @@ def open_photo(source: str | Path | Image.Image, smallest: int | None = None) ->
     try:
         if isinstance(source, Image.Image):
             return read_photo(source)
-        with Image.open(Path(source).expanduser()) as image:
+        with Image.open(os.path.expanduser(source)) as image:  # noqa: PTH111 - Path's raises for ~draft.jpg.
             if smallest:
                 image.draft(None, (smallest, smallest))
             return read_photo(image)

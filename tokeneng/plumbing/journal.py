@@ -22,6 +22,10 @@ class Journal:
     def decode(self, line: bytes) -> Any:
         return json.loads(line)
 
+    def may_be_whole(self, line: bytes) -> bool:
+        """For an unended line, where being readable does not show it."""
+        return True
+
     def parse(self, line: bytes) -> Any:
         try:
             return self.decode(line)
@@ -40,7 +44,7 @@ class Journal:
                     if line.strip():
                         yield self.parse(line.removesuffix(self.ending))
                     line = b""
-            whole = list(filter(None, [self.parse(line)]))
+            whole = list(filter(None, [self.may_be_whole(line) and self.parse(line)]))
             self.tail = (file.tell() - len(line), whole) if line else None
         yield from whole
 

@@ -57,8 +57,12 @@ def serve(
 
             worker = TorchWorker(Engine(batch_size, longest_edge, device, dtype), folder)
         name = folder.resolve().name if Path(checkpoint).expanduser().is_dir() else str(checkpoint)
-        fingerprint = FINGERPRINT + digest(export_identity(folder, WeightHashes(None), is_onnx), longest_edge, dtype)
+        identity = export_identity(folder, WeightHashes(None), is_onnx)
+        marks = {
+            "system_fingerprint": FINGERPRINT + digest(identity, longest_edge, dtype),
+            "thresholds": {key: value for key, value in identity["settings"].items() if key.endswith("threshold")},
+        }
         address, port, *_ = listener.getsockname()
         place = f"[{address}]" if ":" in address else address
         print(f"Serving {name} at http://{place}:{port}/v1", file=sys.stderr, flush=True)
-        Service(worker, name, fingerprint, key).run(listener)
+        Service(worker, name, marks, key).run(listener)

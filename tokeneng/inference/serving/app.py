@@ -59,11 +59,11 @@ def choice(asked: ChatRequest, piece: Piece, **content: object) -> dict[str, Any
 
 
 class Service:
-    def __init__(self, worker: Worker, name: str, fingerprint: str, key: str) -> None:
+    def __init__(self, worker: Worker, name: str, marks: dict[str, Any], key: str) -> None:
         self.worker = worker
         self.batcher = Batcher(worker)
         self.card = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "tokeneng"}
-        self.fingerprint = fingerprint
+        self.marks = marks  # What each reply says of the export.
         self.key = key
         self.open_requests = 0
 
@@ -128,7 +128,7 @@ class Service:
             completion = Completion(*await self.read(request), self.worker.spelling, emit)
             self.batcher.add(completion)
             head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time())}
-            head |= {"model": self.card["id"], "system_fingerprint": self.fingerprint}
+            head |= {"model": self.card["id"], **self.marks}
             if completion.asked.stream:
                 return await self.stream(request, completion, pieces_from(events), head)
             (piece,) = [piece async for piece in pieces_from(events)]

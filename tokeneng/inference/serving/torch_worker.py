@@ -14,7 +14,7 @@ from ...cards.catalog import checks
 from ...modeling.features.spelling import Spelling
 from ...modeling.questions import answer_rows, pad_rows, rows_interfere
 from ..answering import end_tokens
-from ..engine import Engine
+from ..engine import Engine, picture_bytes
 from ..shrinking import Shrinking
 from .completion import Completion
 
@@ -100,7 +100,7 @@ class TorchWorker:
         pictures = self.seen.pop(key, None) or self.model.read_images(**inputs)[0]
         if not getattr(self.model, "reads_instruction", False):
             self.seen[key] = pictures
-        while sum(picture.embeds.nbytes for own in self.seen.values() for picture in own) > REMEMBERED_BYTES:
+        while sum(picture_bytes(picture) for own in self.seen.values() for picture in own) > REMEMBERED_BYTES:
             del self.seen[next(iter(self.seen))]
         return inputs["input_ids"][0].tolist(), pictures
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .cutting import cut_sentence
 from .editing import apply_cuts
 from .judging import Judge
-from .scope import CODE, describes_a_page, is_english_prose
+from .scope import CODE, describes_a_page, is_english_prose, may_be_english
 from .sentences import claiming_sentences, claims, split_lines
 from .things import Mention, find_nouns, question_about
 
@@ -78,7 +78,8 @@ class Reviewer:
         return {noun.name for span in claiming_sentences(text, split_lines(text)) for noun in self.nouns(text[span])}
 
     def applies(self, opening: str) -> bool:
-        is_prose = self.continues or is_english_prose(opening)
+        is_terse = may_be_english(opening) and any(one.noun.kind != "other" for one in self.nouns(opening))
+        is_prose = self.continues or is_terse or is_english_prose(opening)
         return self.forced or (is_prose and not describes_a_page(opening) and not self.judge.sees_a_page)
 
     def weigh_things(self, nouns: Sequence[tuple[slice, list[Mention]]], trace: Trace) -> dict[str, Thing]:

@@ -79,6 +79,11 @@ def is_english_prose(text: str) -> bool:
     return sum(word in ENGLISH for word in words) > sum(word in FOREIGN for word in words) and not CODE.search(text)
 
 
+def may_be_english(text: str) -> bool:
+    """Alt text and tags often have none of the small words that tell a language."""
+    return text.isascii() and not FOREIGN & set(re.findall(r"[a-z]+", text.lower())) and not CODE.search(text)
+
+
 def describes_a_page(opening: str) -> bool:
     """Whether an answer begins by saying that the image is something to read."""
     return bool(PAGE.search(" ".join(opening.lower().split()[:16])))
