@@ -1,4 +1,4 @@
-"""python -m benchmarks: the tables in docs/speed.md, but for the self-check's and captioning's."""
+"""python -m benchmarks: the tables in docs/speed.md, but for those with a module of their own."""
 
 from pathlib import Path
 

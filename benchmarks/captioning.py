@@ -36,7 +36,7 @@ def main(images, count, dtype, output):
         work = Path(name)
         folder = tokeneng.export("smolvlm-256m", "check", work / "export", longest_edge=LONGEST_EDGE)
         (work / "list.txt").write_text("\n".join(map(str, paths)))
-        options = {"output": output or work / "rows.jsonl", "report": True, "dtype": dtype, "device": "cpu"}
+        options = {"output": output or work / "rows.jsonl", "report": bool(output), "dtype": dtype, "device": "cpu"}
         ours = seconds(lambda: tokeneng.caption(folder, work / "list.txt", **options))
     plain = seconds(lambda: plain_loop(paths[::2], dtype)) * len(paths) / len(paths[::2])
     times = {"plain loop": plain, "caption": ours}
