@@ -57,7 +57,7 @@ def test_cards_show_figures_only_for_the_measured_settings(tmp_path):
         return (tokeneng.export("smolvlm-256m", "seeme", tmp_path / name, **options) / "README.md").read_text()
 
     measured, other = card("default"), card("other", settings={"layer": 20})
-    assert measured.count("| this checkpoint") == 2 and "unmeasured" not in measured
+    assert measured.count("| this checkpoint") == 3 and "showed no gain" in measured and "unmeasured" not in measured
     assert "| this checkpoint" not in other and "tokeneng tune" in other
 
 

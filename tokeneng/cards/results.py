@@ -17,6 +17,7 @@ UNMEASURED = (
     "`tokeneng tune` looks for settings that help on your images, "
     "and `tokeneng eval` compares an export with its base model."
 )
+NO_GAIN = " **With these settings, the method showed no gain on this model.**"
 
 
 def results_text(results: Mapping[str, Any]) -> str:
@@ -31,14 +32,15 @@ def measured_text(repo: str | None, settings: Settings) -> str:
     values = json.loads(json.dumps({"method": settings.method, **asdict(settings)}))
     for path in sorted((catalog.CARDS / "measurements").glob("*.json")):
         if (measured := read_json(path))["repo"] == repo:
-            texts = [
-                results_text(results | {"runs": [results["runs"][0], run]})
+            own = [
+                results | {"runs": [results["runs"][0], run]}
                 for results in measured["results"]
                 for run in results["runs"]
                 if run.get("settings") == values
             ]
-            if texts:
-                return "\n\n".join([measured["data"], *texts])
+            if own:
+                has_gain = any(results["runs"][1]["verdict"] == "better" for results in own)
+                return "\n\n".join([measured["data"] + NO_GAIN * (not has_gain), *map(results_text, own)])
     return UNMEASURED
 
 
