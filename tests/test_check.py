@@ -380,7 +380,7 @@ def test_refusals(case, make_case, photo_file, llava_copy, tmp_path):
     export = ["export", "--model", llava_copy, "-o", tmp_path / "out", "--method"]
     assert_refused(cli(*export, "check+paint"), "only check can follow")
     assert_refused(cli(*export, "paint+chek"), "Did you mean 'check'")
-    assert_refused(cli(*export, "paint+check", "--format", "onnx"), "no onnx export")
+    assert_refused(cli(*export, "vcd+check", "--format", "onnx"), "no onnx export")
     assert_refused(cli(*export, "check", "--set", "threshold=nan"), "finite number")
     assert_refused(cli("run", make_case("llava", "vcd").folder, "--image", photo_file, "--check"), "--method check")
     (llava_copy / "chat_template.json").unlink()

@@ -96,7 +96,7 @@ def candidate_settings(
     for change in changes or [{}, *catalog.method_facts(method).get("candidates", [])]:
         settings = catalog.settings_class(method).parse({**defaults, **resolve_shares(change, depth)}, depth)
         found += [one] if (one := {"method": method, **asdict(settings)}) not in found else []
-    return [partial(tuple, (folder, one)) for one in found]  # type: ignore[misc]
+    return [partial(lambda settings: (folder, settings), one) for one in found]
 
 
 def conclusion(best: Mapping[str, Any] | None, held_out: Mapping[str, Any] | None) -> str:

@@ -7,8 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from ..cards.catalog import checks
-from ..checkpoint.config import exported_settings
 from ..modeling.chat import chat_text, check_context, set_longest_edge
 from ..modeling.check.review import Review
 from ..modeling.features.spelling import space_after
@@ -102,7 +100,6 @@ class OnnxCaptioner(Captioner):
 
     def start(self) -> None:
         self.runner = open_runner(self.folder, self.device)
-        self.checks = checks(exported_settings(self.folder)["method"])
         set_longest_edge(self.runner.processor, self.longest_edge)
         check_prompt(self.runner.processor, self.runner.facts["model"]["text_config"], self.prompt)
 
