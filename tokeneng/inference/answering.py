@@ -94,11 +94,15 @@ def torch_answers(
     return result
 
 
-def open_runner(folder: Path, device: str | None = None, threads: int | None = None) -> Any:
+def open_runner(
+    folder: Path, device: str | None = None, threads: int | None = None, longest_edge: int | None = None
+) -> Any:
     """The runner that an ONNX export ships, which is the one that fits its graphs."""
     if not (folder / "run_onnx.py").is_file():
         raise ValueError(f"{folder} has no ONNX graphs. Export it with --format onnx.")
-    return runpy.run_path(str(folder / "run_onnx.py"))["Runner"](folder, device or "cpu", threads)
+    runner = runpy.run_path(str(folder / "run_onnx.py"))["Runner"](folder, device or "cpu", threads)
+    set_longest_edge(runner.processor, longest_edge)
+    return runner
 
 
 def onnx_answer(runner: Any, photos: list[Image.Image], prompt: str, check: bool | None = None, **how: Any) -> Answer:
@@ -146,8 +150,7 @@ def run(
     if pick_runtime(runtime, folder, dtype) == "onnx":
         if compare:
             raise ValueError("ONNX graphs have their method built in. For --compare, use --runtime torch.")
-        runner = open_runner(folder, device)
-        set_longest_edge(runner.processor, longest_edge)
+        runner = open_runner(folder, device, longest_edge=longest_edge)
         return onnx_answer(runner, photos, prompt, check, **asdict(how))
     from .loading import load
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
-from ..modeling.chat import chat_text, check_context, set_longest_edge
+from ..modeling.chat import chat_text, check_context
 from ..modeling.check.review import Review
 from ..modeling.features.spelling import space_after
 from .answering import end_tokens, onnx_answer, open_runner
@@ -99,8 +99,7 @@ class OnnxCaptioner(Captioner):
         return export_identity(self.folder, WeightHashes(state), graphs=True) | options
 
     def start(self) -> None:
-        self.runner = open_runner(self.folder, self.device)
-        set_longest_edge(self.runner.processor, self.longest_edge)
+        self.runner = open_runner(self.folder, self.device, longest_edge=self.longest_edge)
         check_prompt(self.runner.processor, self.runner.facts["model"]["text_config"], self.prompt)
 
     def prepare(self, photo: Image.Image, caption: str | None) -> Review:

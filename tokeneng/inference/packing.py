@@ -7,9 +7,6 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2FN
 
-# Once glibc has freed a block this large, it reuses smaller ones, where it would have mapped fresh pages for each.
-HEAP_BLOCK = 31 * 2**20
-
 
 class PackedLinear(nn.Module):
     """With few rows, PyTorch spends most of a product on rearranging the weights. Here that is done once."""
@@ -40,7 +37,6 @@ def can_pack(module: Any) -> bool:
 
 def pack_weights(model: Any) -> None:
     """The decoder's products. A SigLIP tower's have enough rows, but its GELU is slow."""
-    torch.empty(HEAP_BLOCK, dtype=torch.uint8)
     for parent in (*model.text_decoder.layers.modules(), model):
         for name, child in parent.named_children():
             if can_pack(child):

@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from ...cards.catalog import checks
-from ...modeling.chat import set_longest_edge
-from ...modeling.features.spelling import Spelling
 from ...modeling.runner.sampling import log_softmax
 from ..answering import open_runner
 from .completion import Completion
@@ -24,12 +22,11 @@ class OnnxWorker:
     batch_size = 1
 
     def __init__(self, folder: Path, longest_edge: int | None, device: str | None) -> None:
-        self.runner = open_runner(folder, device)
+        self.runner = open_runner(folder, device, longest_edge=longest_edge)
         if not hasattr(self.runner, "write"):
             raise ValueError(f"The runner in {folder} cannot serve. Renew it with `tokeneng export --model FOLDER`.")
-        set_longest_edge(self.runner.processor, longest_edge)
         self.checks = checks(self.runner.facts["mitigation"]["method"])
-        self.spelling = Spelling(self.runner.processor.tokenizer)
+        self.spelling = self.runner.spelling
 
     def run(self, batch: Sequence[Completion]) -> None:
         for one in batch:
