@@ -8,8 +8,10 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
+import torch
 from PIL import Image
 from support import assert_refused, cli
 from test_check import NAMES, TEXT, stock_odds
@@ -19,6 +21,7 @@ import tokeneng
 from tokeneng.inference.captioners import script
 from tokeneng.inference.captioning import PROMPT
 from tokeneng.inference.engine import Engine, Request
+from tokeneng.inference.packing import attend_by_head
 from tokeneng.inference.rows import Row, RowFile
 from tokeneng.modeling.photos import open_photo
 
@@ -196,3 +199,28 @@ def test_a_real_kill(make_case, tmp_path, monkeypatch):
     for name in ("rows.csv", "whole.csv"):
         tokeneng.caption(folder, "photos", name, **QUICK)
     assert rows_of("rows.csv") == rows_of("whole.csv") and len(rows_of("rows.csv")) == 90
+
+
+def test_attention_by_head_is_plain_attention():
+    torch.manual_seed(0)
+    parts = [torch.randn(2, 9, 3, 8).transpose(1, 2) for _ in range(3)]
+    expected = torch.nn.functional.scaled_dot_product_attention(*parts, scale=0.3).transpose(1, 2)
+    torch.testing.assert_close(attend_by_head(None, *parts, None, scaling=0.3)[0], expected)
+
+
+@pytest.mark.parametrize("family", ["idefics3", "llava"])
+def test_packed_bfloat16_is_as_near_to_float32_as_plain_bfloat16(make_case, family):
+    case = make_case(family, "paint")
+    inputs = case.encode(("Describe it.", [photo(0)]))
+    models = [tokeneng.load(case.folder, device="cpu", dtype=dtype)[0] for dtype in ("float32", "bfloat16")]
+    models.append(Engine(1, None, "cpu", "bfloat16").load(case.folder)[0])
+    with torch.no_grad():
+        exact, plain, packed = (model(**inputs).logits for model in models)
+    assert 0 < (packed - exact).norm() <= 1.25 * (plain - exact).norm()
+
+
+@pytest.mark.parametrize("fault", [torch.OutOfMemoryError("CUDA out of memory. Tried to"), MemoryError()])
+def test_running_out_of_memory_names_the_remedy(make_case, photos, monkeypatch, fault):
+    monkeypatch.setattr(Engine, "respond", Mock(side_effect=fault))
+    command = ["caption", make_case("llava", "paint").folder, "--images", photos, "-o", "rows.jsonl"]
+    assert_refused(cli(*command), "ran out of memory", "--batch-size")

@@ -14,6 +14,7 @@ import click
 import tokeneng
 
 OWN_PROCESS = "own process"
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory")  # As PyTorch words it, for an accelerator and for a CPU.
 
 
 class Commands(click.Group):
@@ -29,6 +30,12 @@ class Commands(click.Group):
             if os.environ.get("TOKENENG_DEBUG"):
                 raise
             raise click.ClickException(str(error)) from None
+        except (MemoryError, RuntimeError) as error:
+            is_full = isinstance(error, MemoryError) or any(words in str(error) for words in OUT_OF_MEMORY)
+            if os.environ.get("TOKENENG_DEBUG") or not is_full:
+                raise
+            remedy = "Lower --batch-size or --longest-edge, or choose a smaller --dtype or another --device."
+            raise click.ClickException(f"The device ran out of memory. {remedy}") from None
 
 
 def options(*decorators: Callable[[Any], Any]) -> Callable[[Any], Any]:
