@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -20,6 +21,7 @@ from tokeneng.cards import catalog
 from tokeneng.evaluation.benchmarks import open_benchmark
 from tokeneng.evaluation.benchmarks.base import Item
 from tokeneng.evaluation.benchmarks.pope import YesNo
+from tokeneng.evaluation.chart import chart_svg, find_series
 from tokeneng.evaluation.generating import Answerer
 from tokeneng.evaluation.image_folder import ImageFolder
 from tokeneng.evaluation.statistics import Baseline
@@ -385,3 +387,17 @@ def test_lmms_eval(make_case, study):
         for image, question in docs
     ]
     assert np.ravel(found["ask"]).tolist() == [answer.text for answer in alone]
+
+
+def test_the_chart_joins_exports_that_differ_only_in_threshold():
+    def run(name, recall, **more):
+        return {"name": name, "scores": {"recall": recall, "chair_s": recall / 2}, **more}
+
+    checks = [run(f"at {n}", 60 - n, settings={"method": "check", "threshold": n, "share": n}) for n in (1, 9, 5)]
+    pair = run("<pair>", 40, settings={"method": "pai+check", "threshold": 1})
+    runs = [run("base", 70, curve=[[0, 0], [70, 35]]), *checks, pair, run("other", 50, curve=[[0, 0]]), checks[0]]
+    results = {"runs": runs, "recall": "recall", "headline": "chair_s"}
+    series = find_series(results)
+    assert [len(one.dots) for one in series] == [1, 3, 1, 1, 1]
+    assert [recall for recall, _ in series[1].line] == [51, 55, 59]
+    assert "<pair>" in [text.text for text in ElementTree.fromstring(chart_svg(results)).iter("text")]

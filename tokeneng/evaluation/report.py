@@ -1,8 +1,6 @@
 """A self-contained HTML report of an evaluation."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from html import escape
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,47 +8,10 @@ from typing import Any
 from ..cards.summary import READING, remarks, title
 from ..inference.gallery import render_page, thumbnail
 from .benchmarks.base import SHORT_ANSWER, Answered, Benchmark
+from .chart import chart_svg
 from .wording import headline_sentence, meaning, verdict_sentence
 
 EXAMPLES = 24
-COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#7a4fbf", "#8c564b", "#999933")
-LEFT, RIGHT, TOP, BOTTOM = 56, 540, 16, 320  # The plot's edges.
-
-
-def chart_svg(results: Mapping[str, Any]) -> str:
-    """Hallucination against recall. A point below the control's curve does better than saying less."""
-    runs, recall, headline = results["runs"], results["recall"], results["headline"]
-    points = [(run["scores"][recall], run["scores"][headline]) for run in runs]
-    spans = [max(10, 10 * math.ceil(1.05 * max(values) / 10)) for values in zip(*points, strict=True)]
-
-    def at(x: float, y: float) -> tuple[float, float]:
-        return round(LEFT + (RIGHT - LEFT) * x / spans[0], 1), round(BOTTOM - (BOTTOM - TOP) * y / spans[1], 1)
-
-    parts = []
-    for step in range(6):
-        x, y = at(spans[0] * step / 5, spans[1] * step / 5)
-        parts.append(f'<path stroke="#8884" d="M{x} {TOP}V{BOTTOM}M{LEFT} {y}H{RIGHT}"/>')
-        parts.append(f'<text x="{x}" y="{BOTTOM + 18}" text-anchor="middle">{spans[0] * step // 5}</text>')
-        parts.append(f'<text x="{LEFT - 8}" y="{y + 4}" text-anchor="end">{spans[1] * step // 5}</text>')
-    for index, (run, point) in enumerate(zip(runs, points, strict=True)):
-        colour = "#888" if "curve" in run else COLOURS[(index - 1) % len(COLOURS)]
-        if curve := run.get("curve"):
-            path = " ".join("{},{}".format(*at(*one)) for one in curve)
-            parts.append(f'<polyline points="{path}" fill="none" stroke="{colour}" stroke-width="2"/>')
-        name = escape(run["name"])
-        parts.append(
-            '<circle cx="{}" cy="{}" r="6" fill="{}"><title>{}</title></circle>'.format(*at(*point), colour, name)
-        )
-        parts.append(f'<circle cx="{LEFT + 16}" cy="{TOP + 16 + 20 * index}" r="6" fill="{colour}"/>')
-        label = name + ", and its captions cut short" * ("curve" in run)
-        parts.append(f'<text x="{LEFT + 28}" y="{TOP + 21 + 20 * index}">{label}</text>')
-    centred = 'text-anchor="middle"'
-    parts.append(
-        f'<text x="{(LEFT + RIGHT) / 2}" y="{BOTTOM + 42}" {centred}>Real objects named ({title(recall)}, %)</text>'
-    )
-    turned = f'transform="translate(16 {(TOP + BOTTOM) / 2}) rotate(-90)"'
-    parts.append(f"<text {turned} {centred}>Captions that invent ({title(headline)}, %)</text>")
-    return f'<svg viewBox="0 0 560 372" role="img" font-family="sans-serif" font-size="15">{"".join(parts)}</svg>'
 
 
 def comparisons(results: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
