@@ -24,7 +24,7 @@ from tokeneng.modeling.chat import chat_text, encode_chat
 from tokeneng.modeling.features.spelling import Spelling
 
 NAMES = ["dog", "cat", "bus", "apple"]
-QUESTIONS = ["Is there a dog", "Is there a cat", "Is there a bus", "Is there an apple"]
+QUESTIONS = [f"Is there {one} in the image? Answer yes or no." for one in ("a dog", "a cat", "a bus", "an apple")]
 TEXT = "It is day. A dog is here. A cat is here. A bus is here. An apple is here."
 DESCRIBE = "Describe this image."
 IMAGE = [photo(0)]
@@ -61,16 +61,16 @@ def threshold(case, value):
         case.model.config.mitigation = {"threshold": 0.0}
 
 
-def stock_answers(case, inputs):
-    """The stock model, asked one question at a time. `inputs` gives a prompt's."""
+def stock_answers(case, inputs, questions=QUESTIONS, replies=("Yes", "yes", "No", "no"), denying=2):
+    """The stock model, asked one question at a time. `inputs` gives a prompt's, and the last replies deny."""
     tokenizer, odds = case.processor.tokenizer, []
-    words = [tokenizer.encode(f"a {word}", add_special_tokens=False) for word in ("Yes", "yes", "No", "no")]
+    words = [tokenizer.encode(f"a {word}", add_special_tokens=False) for word in replies]
     own = len(tokenizer.encode("a", add_special_tokens=False))
     shared = next(index for index, tokens in enumerate(zip(*words, strict=False)) if len(set(tokens)) > 1)
-    for question in QUESTIONS:
-        asked = inputs(f"{question} in the image? Answer yes or no.")
-        logits = logits_after(case.stock, asked, words[0][own:shared])[-1]
-        yes, no = (logits[list({word[shared] for word in pair})].logsumexp(0) for pair in (words[:2], words[2:]))
+    for question in questions:
+        logits = logits_after(case.stock, inputs(question), words[0][own:shared])[-1]
+        sides = words[:-denying], words[-denying:]
+        yes, no = (logits[list({word[shared] for word in side})].logsumexp(0) for side in sides)
         odds.append(yes - no)
     return torch.stack(odds)
 
@@ -184,6 +184,15 @@ def test_a_thing_stays_if_any_image_confirms_it(case):
     with threshold(case, 1e6):
         _, output = write(case, inputs=encode_chat(case.processor, images, DESCRIBE))
     assert_close(odds_of(output.reviews[0]), stock_odds(case, images))
+
+
+def test_the_count_is_the_stock_models(case):
+    case = copy.copy(case)
+    case.model = load(case.folder, mitigation={"count_weight": 0.5})
+    questions = [f"How many {one} are there? Answer with a number." for one in ("dogs", "cats", "buses", "apples")]
+    counts = stock_answers(case, partial(encode_chat, case.processor, IMAGE), questions, "1234567890", denying=1)
+    _, output = write(case, inputs=encode_chat(case.processor, IMAGE, DESCRIBE))
+    assert_close(odds_of(output.reviews[0]), stock_odds(case, IMAGE) + 0.5 * (counts - 4))
 
 
 def test_a_call_can_decide(case):

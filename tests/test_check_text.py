@@ -14,7 +14,7 @@ from tokeneng.modeling.check.judging import PAGE_QUESTION, Judge
 from tokeneng.modeling.check.review import Reviewer, Trace, find_opening
 from tokeneng.modeling.check.scope import asks_for_description
 from tokeneng.modeling.check.sentences import finished_part
-from tokeneng.modeling.check.things import WORD_LIST, read_word_list
+from tokeneng.modeling.check.things import WORD_LIST, plural_of, read_word_list
 
 WORDS = Path(check.__file__).with_name(WORD_LIST)
 KINDS = read_word_list(WORDS.read_text(encoding="utf-8"))
@@ -57,7 +57,11 @@ def test_questions_are_grammatical_and_asked_once():
     judge = reviewer("")
     judge.review("There is an apple, broccoli, two buses, people and a glass. The apple is by a uniform.", Trace(()))
     things = ["Is there an apple", "Is there broccoli", "Are there buses", "Are there people", "Is there a glass"]
-    assert list(judge.judge.odds) == [f"{thing} in the image?" for thing in [*things, "Is there a uniform"]]
+    presence, number = zip(*judge.judge.odds, strict=True)
+    assert list(presence) == [f"{thing} in the image?" for thing in [*things, "Is there a uniform"]]
+    assert (number[0], number[2]) == ("How many apples are there?", "How many buses are there?")
+    plurals = {"bench": "benches", "knife": "knives", "puppy": "puppies", "toy": "toys", "woman": "women"}
+    assert {name: plural_of(name) for name in plurals} == plurals
 
 
 @pytest.mark.parametrize(
@@ -152,6 +156,33 @@ def test_only_doubted_things_are_looked_for_in_tiles():
     assert {thing.name: thing.odds for thing in found.things} == {"dog": 3, "cup": 1, "cat": -0.5, "bed": -0.5}
 
 
+def test_a_count_is_asked_of_the_whole_image_and_weighed():
+    answers = [{"dog": -1, "cat": 1, "dogs": 8, "cats": -2}, {"cat": 2.5}]
+
+    def ask(glimpse, questions):
+        return [answers[glimpse].pop(question.split()[2 if "many" in question else 3]) for question in questions]
+
+    judge = Judge(SimpleNamespace(are_tiles=lambda: [False, True], ask=ask), 0.0, 2.0, count_weight=0.5)
+    found = Reviewer(KINDS, judge, forced=True).review("A dog and a cat.", Trace(()))
+    assert {thing.name: thing.odds for thing in found.things} == {"dog": 1, "cat": -1.5} and answers == [{}, {}]
+
+
+@pytest.mark.parametrize(
+    ("odds", "before", "after"),
+    [
+        ({"cat": -1, "bed": 3}, "A cat is on a bed.", "A cat is on a bed."),
+        ({"cat": -3, "bed": 3}, "A cat is on a bed.", ""),
+        ({"cat": -1, "bed": 1}, "A cat is on a bed.", ""),
+        ({"cat": -1, "bed": 3}, "A bed is here. A cat is on the bed.", "A bed is here."),
+        ({"cat": -1, "bed": 3}, "There is a bed with a cat.", "There is a bed."),
+    ],
+)
+def test_a_narrow_denial_does_not_cost_the_only_mention_of_a_sure_thing(odds, before, after):
+    witness = SimpleNamespace(are_tiles=lambda: [False], ask=lambda _, asked: [odds[one.split()[3]] for one in asked])
+    judge = Reviewer(KINDS, Judge(witness, 0.0, 2.0, margin=2.0), forced=True)
+    assert judge.review(f"It is day. {before}", Trace(())).text == f"It is day. {after}".strip()
+
+
 def test_things_say_what_became_of_them():
     found = review("It is day. A cat is on a bed. A dog is here.", "cat")
     assert [(t.name, t.denied, t.kept) for t in found.things] == [
@@ -228,6 +259,9 @@ def test_random_answers(seed):
     whole = judge.review(text, stops)
     assert whole.text and set(re.findall(r"[A-Za-z]+", whole.text)) <= set(re.findall(r"[A-Za-z]+", text))
     assert "cat" not in judge.named(whole.text) or whole.text == find_opening(text)
+    judge.judge.margin = rng.choice([0, 15])
+    judge.judge.threshold = -judge.judge.margin
+    whole = judge.review(text, stops)
     for part in {finished_part(text[:length]) for length in range(len(text))}:
         assert whole.text.startswith(judge.review(part, stops, finished=False).text)
 

@@ -24,7 +24,7 @@ PAIRS = [("idefics3", "paint+check"), ("llava", "seeme+check"), *[("qwen2_5_vl",
 
 @pytest.mark.parametrize(("family", "method"), PAIRS)
 def test_reviews_equal_pytorchs(source, tmp_path, family, method):
-    settings = METHODS.get(catalog.first_method(method), {}) | {"page_threshold": 100}
+    settings = METHODS.get(catalog.first_method(method), {}) | {"page_threshold": 100, "count_weight": 0.5}
     case = Case(source(family), tokeneng.export(source(family), method, tmp_path, settings=settings, format="onnx"))
     runner = open_runner(case.folder)
     dictated = script(runner, TEXT, [2])

@@ -1,5 +1,7 @@
 """SmolVLM-256M's real weights, on real photographs."""
 
+import json
+
 import pytest
 import torch
 from pages import PAGES
@@ -9,6 +11,7 @@ from support import assert_close, follow
 import tokeneng
 from tokeneng.cards import catalog
 from tokeneng.cards.presets import choose_settings
+from tokeneng.checkpoint.config import exported_settings
 from tokeneng.inference.answering import open_runner
 from tokeneng.modeling.chat import chat_text, encode_chat
 from tokeneng.modeling.photos import open_photo
@@ -122,3 +125,18 @@ def test_served_models_ship_calibrated(alias):
     model = catalog.known_models()[alias]
     assert threshold(model, share=0.1) < threshold(model) < threshold(model, share=0.4) and threshold(model) != 0
     assert threshold(model, threshold=3) == 3 and threshold({}) == 0
+    with pytest.raises(ValueError, match="does not hold for another `count_weight`"):
+        threshold(model, count_weight=0.123)
+
+
+def test_a_stored_threshold_keeps_the_judge_that_it_was_found_with(tmp_path):
+    plain = {"threshold": -1.8, "count_weight": 0, "margin": 0}
+    stored = {"method": "check", "threshold": -1.8, "share": 0.23, "page_threshold": 0.2}
+    (tmp_path / "preset.json").write_text(json.dumps({"method": "check", "settings": stored}))
+    pair = tokeneng.export("smolvlm-256m", "pai+check", tmp_path / "pair", preset=tmp_path / "preset.json", link=True)
+    folder = tokeneng.export("smolvlm-256m", "check", tmp_path / "old", link=True)
+    assert exported_settings(folder)["count_weight"] > 0
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"mitigation": stored}))
+    tokeneng.export("smolvlm-256m", "check", folder, link=True, force=True)
+    assert plain.items() <= exported_settings(pair).items() and plain.items() <= exported_settings(folder).items()

@@ -4,8 +4,12 @@ import json
 import math
 import re
 import shutil
+import signal
+import subprocess
+import sys
 import threading
 import time
+from functools import partial
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -22,6 +26,7 @@ from tokeneng.modeling.chat import encode_chat
 from tokeneng.modeling.photos import open_photo
 
 KEY = "a-key-for-tests"
+STALL = 0  # In place of a status.
 CAPTION = "A dog sleeps on the floor beside a giraffe. A cat is here."
 
 
@@ -50,6 +55,11 @@ class Scripted(BaseHTTPRequestHandler):
             server.busy += 1
             server.most = max(server.most, server.busy)
             status = server.statuses.pop(0) if server.statuses else 200
+        if status == STALL:
+            server.stalls.set()
+            server.released.wait(60)
+            server.busy -= 1
+            return
         time.sleep(0.01)
         text, entries = self.reply_to(body)
         choice = {"index": 0, "message": {"role": "assistant", "content": text}, "finish_reason": "stop"}
@@ -77,9 +87,11 @@ def server(tmp_path, monkeypatch):
         photo(index).save(f"photos/{index}.png")
     with ThreadingHTTPServer(("127.0.0.1", 0), Scripted) as running:
         vars(running).update(lock=threading.Lock(), busy=0, most=0, statuses=[], has_logprobs=True, evades=False)
+        vars(running).update(stalls=threading.Event(), released=threading.Event())
         running.options = ["--server", f"127.0.0.1:{running.server_port}", "--model", "any", "--images", "photos"]
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield running
+        running.released.set()
         running.shutdown()
 
 
@@ -127,6 +139,17 @@ def test_faults_of_the_server_end_the_job_and_leave_no_rows(server):
     assert_refused(cli(*command, "folder"), "either an export")
 
 
+def test_ctrl_c_does_not_wait_for_a_stalled_server(server):
+    server.statuses = [200, STALL]
+    command = [sys.executable, "-m", "tokeneng", "caption", *server.options, "-o", "rows.jsonl", "--batch-size", "1"]
+    listen = partial(signal.signal, signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as run:
+        assert server.stalls.wait(60)
+        run.send_signal(signal.SIGINT)
+        assert "Aborted" in run.stderr.read()
+    assert server.busy == 1
+
+
 @pytest.mark.parametrize(
     "given", ["localhost:8000", "http://localhost:8000/", " http://localhost:8000/v1/chat/completions"]
 )
@@ -155,10 +178,16 @@ def test_through_serve_with_real_weights(data, tmp_path, monkeypatch):
     )
 
     model, processor = tokeneng.load(folder, dtype="float32", device="cpu")
-    with torch.no_grad():
-        logits = model(
-            **encode_chat(processor, [open_photo(path)], "Is there a giraffe in the image? Answer yes or no.")
-        ).logits
-    yes, no = (logits[0, -1, processor.tokenizer.encode(words)].logsumexp(0) for words in (" Yes yes", " No no"))
+
+    @torch.no_grad()
+    def odds(question, opening, *replies):
+        inputs = encode_chat(processor, [open_photo(path)], question)
+        ids = torch.tensor([inputs["input_ids"][0].tolist() + processor.tokenizer.encode(opening)])
+        logits = model(**inputs | {"input_ids": ids, "attention_mask": None}).logits[0, -1]
+        yes, no = (logits[processor.tokenizer.encode(words)].logsumexp(0) for words in replies)
+        return yes - no
+
+    seen = odds("Is there a giraffe in the image? Answer yes or no.", "", " Yes yes", " No no")
+    counted = odds("How many giraffes are there? Answer with a number.", " ", "123456789", "0")
     assert checked["text"] == "The photo is in colour."
-    assert checked["things"][0]["confidence"] == pytest.approx(float((yes - no).sigmoid()), abs=2e-3)
+    assert checked["things"][0]["confidence"] == pytest.approx(float((seen + counted - 4).sigmoid()), abs=2e-4)

@@ -25,7 +25,7 @@ def read_preset(path: Path, method: str) -> dict[str, Any]:
         raise ValueError(f"{path} is a preset for {content['method']}, not {method}. Change --method or --preset.")
     if content.get("beats_base") is False:
         logging.getLogger("tokeneng").warning("When %s was tuned, its settings did not beat the base model.", path)
-    return content["settings"]
+    return as_calibrated(content["settings"])
 
 
 def resolve_shares(values: Mapping[str, Any], depth: Depth) -> dict[str, Any]:
@@ -51,6 +51,12 @@ def calibrated_threshold(model: Mapping[str, Any], share: float) -> float:
     place = share * (len(odds) - 1)
     below = min(int(place), len(odds) - 2)
     return round(odds[below] + (place - below) * (odds[below + 1] - odds[below]), 2)
+
+
+def as_calibrated(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored threshold holds for the judge that it was found with, and one that is not named is the plain one."""
+    plain = {name: getattr(CheckSettings, name) for name in ("count_weight", "margin")}
+    return {**plain, **stored} if "threshold" in stored else dict(stored)
 
 
 def choose_settings(
@@ -83,6 +89,8 @@ def choose_settings(
             "The threshold does not follow `share` without a calibration. Run `tokeneng tune --share %s`.",
             settings.share,
         )
+    if "count_weight" in overrides and settings.count_weight != values.get("count_weight", 0) and "odds" in model:
+        raise ValueError("The calibration does not hold for another `count_weight`. Set `threshold` too.")
     if "threshold" in values:
         return settings
     return replace(settings, threshold=calibrated_threshold(model, settings.share))

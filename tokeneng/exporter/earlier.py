@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..cards import catalog
-from ..cards.presets import choose_settings
+from ..cards.presets import as_calibrated, choose_settings
 from ..checkpoint.manifest import MANIFEST, Manifest
 from ..plumbing.files import read_json
 from .architecture import Architecture, recognise
@@ -32,7 +32,7 @@ class Earlier:
 
 
 def read_earlier(source: Source) -> Earlier:
-    settings = dict(read_json(source.path("config.json")).get("mitigation") or {})
+    settings = as_calibrated(read_json(source.path("config.json")).get("mitigation") or {})
     earlier = Earlier(settings.pop("method", None), settings)
     if "onnx_config.json" in source.files:
         earlier.precision = read_json(source.path("onnx_config.json"))["precision"]

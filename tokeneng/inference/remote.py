@@ -4,8 +4,12 @@ import base64
 import io
 import math
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,10 +20,18 @@ from ..cards import catalog
 from ..cards.presets import choose_settings
 from ..modeling import check
 from ..modeling.chat import check_longest_edge
-from ..modeling.check.judging import PAGE_QUESTION, Judge
+from ..modeling.check.judging import (
+    JUDGE_SETTINGS,
+    NUMBER_HANDICAP,
+    PAGE_QUESTION,
+    YES_OR_NO,
+    Judge,
+    Replies,
+    replies_to,
+)
 from ..modeling.check.review import Review, Reviewer, Thing, Trace
 from ..modeling.check.scope import asks_for_description
-from ..modeling.check.template import ANSWER_FORMAT
+from ..modeling.check.settings import CheckSettings
 from ..modeling.check.things import WORD_LIST, read_word_list
 from ..modeling.features.guard import find_repeat
 from ..modeling.settings import Depth
@@ -66,10 +78,11 @@ def read_steps(text: str, entries: Sequence[Any]) -> Iterator[tuple[int, float, 
             position = found + len(piece)
 
 
-def yes_odds(reply: Any) -> float | None:
-    """None where neither yes nor no is among the first token's likeliest."""
-    for entry in reply.choices[0].logprobs.content[:1]:
-        yes, no = (log_total(entry, words) for words in (("Yes", "yes"), ("No", "no")))
+def reply_odds(reply: Any, replies: Replies) -> float | None:
+    """At the first token that is no space. None where its likeliest words neither confirm nor deny."""
+    entries = (entry for entry in reply.choices[0].logprobs.content if entry.token.strip())
+    for entry in islice(entries, 1):
+        yes, no = log_total(entry, replies.confirming), log_total(entry, replies.denying)
         least = min(one.logprob for one in entry.top_logprobs)  # The most that an unlisted word can have.
         if (yes, no) != (None, None):
             return (least if yes is None else yes) - (least if no is None else no)
@@ -89,23 +102,42 @@ class Server:
         self.can_say_yes = False  # If it did so once, a later failure is that photograph's.
         self.key = (os.environ.get("TOKENENG_API_KEY") or os.environ.get("OPENAI_API_KEY") or "").strip()
         self.client = openai.OpenAI(base_url=self.url, api_key=self.key or "none", max_retries=RETRIES)
+        self.ended: Future[Any] = Future()
+
+    def close(self) -> None:
+        self.ended.set_exception(ConnectionError("The job has ended."))
+        self.client.close()
+
+    def send(self, request: Callable[[], Any]) -> Any:
+        """In a thread that can be left behind, since closing the client does not wake a read from a stalled server."""
+        reply: Future[Any] = Future()
+
+        def fetch() -> None:
+            try:
+                reply.set_result(request())
+            except Exception as error:
+                reply.set_exception(error)
+
+        if not self.ended.done():
+            threading.Thread(target=fetch, daemon=True).start()
+        return wait([reply, self.ended], return_when=FIRST_COMPLETED).done.pop().result()
 
     def complete(self, image: str, text: str, tokens: int) -> Any:
         """The image comes first, so that a prefix cache serves all the questions about it."""
         import openai
 
-        if self.client.is_closed():
-            raise ConnectionError("The job has ended.")
         content: Any = [{"type": "image_url", "image_url": {"url": image}}, {"type": "text", "text": text}]
+        request = partial(
+            self.client.chat.completions.create,
+            model=self.model,
+            messages=[{"role": "user", "content": content}],
+            max_tokens=tokens,
+            temperature=0,
+            logprobs=True,
+            top_logprobs=ALTERNATIVES,
+        )
         try:
-            reply = self.client.chat.completions.create(
-                model=self.model,
-                messages=[{"role": "user", "content": content}],
-                max_tokens=tokens,
-                temperature=0,
-                logprobs=True,
-                top_logprobs=ALTERNATIVES,
-            )
+            reply = self.send(request)
         except openai.APIStatusError as error:
             said = str(error.body.get("message", error.body) if isinstance(error.body, dict) else error.body)
             said = (said.replace(self.key, "***") if self.key else said)[:300]
@@ -135,7 +167,12 @@ class ServerWitness:
         return [False]
 
     def odds(self, question: str) -> float:
-        if (odds := yes_odds(self.server.complete(self.image, question + ANSWER_FORMAT, 1))) is None:
+        replies = replies_to(question)
+        tokens = 1 if replies == YES_OR_NO else 2  # A space before a digit is often a token of its own.
+        odds = reply_odds(self.server.complete(self.image, question + replies.instruction, tokens), replies)
+        if odds is None and replies != YES_OR_NO:
+            return NUMBER_HANDICAP  # A count in words tells neither way.
+        if odds is None:
             fault = ValueError if self.server.can_say_yes else ConnectionError
             raise fault(f'The model begins with neither yes nor no when asked "{question}" Turn off any reasoning.')
         return odds
@@ -168,9 +205,10 @@ class ServerCaptioner(Captioner):
     def identity(self, state: Path) -> dict[str, Any]:
         """One request tries the server. `serve` says what it runs; of another, only the address is known."""
         blank = data_url(Image.new("RGB", (64, 64), "white"), self.edge)
-        reply = self.server.complete(blank, PAGE_QUESTION + ANSWER_FORMAT, self.tokens or 1)
-        self.server.can_say_yes = yes_odds(reply) is not None
-        self.settings = replace(self.settings, **getattr(reply, "thresholds", {}) | self.given)
+        reply = self.server.complete(blank, PAGE_QUESTION + YES_OR_NO.instruction, self.tokens or 1)
+        self.server.can_say_yes = reply_odds(reply, YES_OR_NO) is not None
+        if served := getattr(reply, "thresholds", None):
+            self.settings = CheckSettings(**served | self.given)
         mark = reply.system_fingerprint or ""
         return {
             "weights": digest(mark if mark.startswith(FINGERPRINT) else (self.server.url, self.server.model)),
@@ -179,10 +217,11 @@ class ServerCaptioner(Captioner):
         }
 
     def stop(self) -> None:
-        self.server.client.close()
+        self.server.close()
 
     def review(self, image: str, text: str, trace: Trace) -> Review:
-        judge = Judge(ServerWitness(self.server, image), self.settings.threshold, self.settings.page_threshold)
+        settings = {name: getattr(self.settings, name) for name in JUDGE_SETTINGS}
+        judge = Judge(ServerWitness(self.server, image), **settings)
         return Reviewer(self.kinds, judge).review(text, trace)
 
     def prepare(self, photo: Image.Image, caption: str | None) -> Review:

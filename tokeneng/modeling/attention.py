@@ -91,7 +91,11 @@ def grouped_product(heads: Tensor, shared: Tensor) -> Tensor:
 
 
 def attention_scores(queries: Tensor, keys: Tensor) -> Tensor:
-    return grouped_product(queries * queries.shape[-1] ** -0.5, keys.transpose(2, 3)).float()
+    queries = queries * queries.shape[-1] ** -0.5
+    if keys.dtype != torch.bfloat16:
+        return grouped_product(queries, keys.transpose(2, 3)).float()
+    groups = queries.reshape(*keys.shape[:2], -1, keys.shape[3])  # A CPU is slow to transpose bfloat16 keys.
+    return (keys @ groups.mT).mT.reshape(*queries.shape[:3], -1).float()
 
 
 def masked_softmax(scores: Tensor, mask: Tensor | None) -> Tensor:

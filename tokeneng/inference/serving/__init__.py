@@ -7,6 +7,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from ...modeling.check.judging import JUDGE_SETTINGS
 from ..answering import check_batch_size
 from ..identity import FINGERPRINT, WeightHashes, digest, export_identity
 from ..locating import locate, pick_runtime
@@ -60,7 +61,7 @@ def serve(
         identity = export_identity(folder, WeightHashes(None), is_onnx)
         marks = {
             "system_fingerprint": FINGERPRINT + digest(identity, longest_edge, dtype),
-            "thresholds": {key: value for key, value in identity["settings"].items() if key.endswith("threshold")},
+            "thresholds": {key: value for key, value in identity["settings"].items() if key in JUDGE_SETTINGS},
         }
         address, port, *_ = listener.getsockname()
         place = f"[{address}]" if ":" in address else address

@@ -13,7 +13,7 @@ from ..cache import Request
 from ..features.guarded import GuardedGeneration
 from ..generation import Turn
 from .drafts import CheckedStream, Drafts, Watcher
-from .judging import Judge
+from .judging import JUDGE_SETTINGS, Judge
 from .notes import Notes, reviewer_factory
 from .review import Reviewer
 from .settings import followed_by_check
@@ -52,8 +52,8 @@ class CheckedGeneration(GuardedGeneration):
 
     def reviewers_for(self, turn: Turn, row: int, forced: bool) -> Callable[[], Reviewer] | None:
         """The reviewers of one prompt's answers share what the model read."""
-        settings = self.current_method().settings
-        judge = partial(Judge, Witness(self, self.chat, turn, row), settings.threshold, settings.page_threshold)
+        settings = {name: getattr(self.current_method().settings, name) for name in JUDGE_SETTINGS}
+        judge = partial(Judge, Witness(self, self.chat, turn, row), **settings)
         return reviewer_factory(self.chat, self.kinds, turn.prompt[row].tolist(), judge, forced)
 
     def take_turn(self, turn: Turn, **options: Any) -> Any:

@@ -11,7 +11,7 @@ from .editing import apply_cuts
 from .judging import Judge
 from .scope import CODE, describes_a_page, is_english_prose, may_be_english
 from .sentences import claiming_sentences, claims, split_lines
-from .things import Mention, find_nouns, question_about
+from .things import Mention, Questions, find_nouns, questions_about
 
 LIKELY_STOP = math.log(0.01)
 
@@ -22,7 +22,7 @@ class Thing:
     confidence: float  # The odds as a probability.
     odds: float  # What `threshold` is compared with.
     denied: bool
-    kept: bool  # Whether the checked text names it. A cut can take a thing that was not denied.
+    kept: bool  # Whether the checked text names it. A cut can take a confirmed thing, or spare a denied one.
     spans: list[tuple[int, int]]  # Where the untrimmed text names it.
 
 
@@ -84,12 +84,12 @@ class Reviewer:
 
     def weigh_things(self, nouns: Sequence[tuple[slice, list[Mention]]], trace: Trace) -> dict[str, Thing]:
         """A thing is judged once, as it is first named."""
-        questions: dict[str, str] = {}
+        questions: dict[str, Questions] = {}
         places: dict[str, list[tuple[int, int]]] = {}
         for span, own in nouns:
             for mention in own:
                 if mention.noun.kind != "other":
-                    questions[mention.name] = question_about(mention)
+                    questions[mention.name] = questions_about(mention)
                     places.setdefault(mention.name, []).append((span.start + mention.start, span.start + mention.end))
         self.judge.weigh({questions[name]: trace.certainty(spans[0][0]) for name, spans in places.items()})
         things = {}
@@ -97,6 +97,19 @@ class Reviewer:
             odds = self.judge.odds[questions[name]]
             things[name] = Thing(name, probability(odds), odds, odds < self.judge.threshold, True, spans)
         return things
+
+    def cut(
+        self, sentence: str, nouns: list[Mention], stops: set[int], things: Mapping[str, Thing], unsaid: set[str]
+    ) -> str:
+        """`unsaid` are firmly confirmed things that the checked text lacks so far. Only a firm denial can take one."""
+
+        def without_those_below(limit: float) -> str:
+            denied = [noun for noun in nouns if noun.name in things and things[noun.name].odds < limit]
+            return cut_sentence(sentence, denied, {noun.end for noun in nouns}, stops) if denied else sentence
+
+        left = without_those_below(self.judge.threshold)
+        lost = {noun.name for noun in nouns} - {noun.name for noun in self.nouns(left)}
+        return without_those_below(self.judge.threshold - self.judge.margin) if lost & unsaid else left
 
     def review(self, text: str, trace: Trace, finished: bool = True) -> Review:
         """The review of an answer's first sentences, not `finished`, is how the whole answer's review begins."""
@@ -111,10 +124,11 @@ class Reviewer:
         things = self.weigh_things(nouns, trace)
 
         cuts = {}
+        unsaid = {name for name, thing in things.items() if thing.odds >= self.judge.threshold + self.judge.margin}
         for span, own in nouns:
-            if denied := [noun for noun in own if noun.name in things and things[noun.name].denied]:
-                own_stops = {stop - span.start for stop in trace.stops if span.start < stop < span.stop}
-                cuts[span.start] = cut_sentence(text[span], denied, {noun.end for noun in own}, own_stops)
+            stops = {stop - span.start for stop in trace.stops if span.start < stop < span.stop}
+            cuts[span.start] = self.cut(text[span], own, stops, things, unsaid)
+            unsaid -= {noun.name for noun in self.nouns(cuts[span.start])}
         trimmed = apply_cuts(text, lines, cuts, finished)
         if finished and not trimmed:
             trimmed = opening or text

@@ -19,7 +19,9 @@ BEYOND_VIEW = re.compile(
     r"|\b(the|its) (words?|characters|language|lines?|sentences?|paragraphs?) (in|on|of)\b"
     r"|\b(what is|whats|out) the caption\b"
 )
-YES_OR_NO = re.compile(r"(^|[.?!:]\s*)(is|are|was|were|does|do(?! not| you mind)|did|(can|could|would)(?! you| i))\b")
+CLOSED_QUESTION = re.compile(
+    r"(^|[.?!:]\s*)(is|are|was|were|does|do(?! not| you mind)|did|(can|could|would)(?! you| i))\b"
+)
 # Any other word may ask for more than what is in view: a story, advice, a format or a language.
 PLAIN_WORDS = word_set("""
     add analyse analyze anything both couple first last list mentioning second
@@ -58,7 +60,7 @@ CODE = re.compile(r"[{}<>=|\\]|^\[")
 def asks_for_description(request: str, kinds: Mapping[str, str]) -> bool:
     """Whether a user's turn, without its images, asks only what is in view. No text at all does."""
     request = re.sub(r"['’]", "", request.lower()).strip()
-    if re.search(r"[{\[<\"“]", request) or YES_OR_NO.search(request):
+    if re.search(r"[{\[<\"“]", request) or CLOSED_QUESTION.search(request):
         return False
     words = re.findall(r"[^\W\d_]+", request)
     plain = " ".join(words)

@@ -17,6 +17,8 @@ class CheckSettings(GuardedSettings):
     page_threshold: float = setting(
         2.0, float, "above these log-odds an image is a page, and left alone", low=-math.inf
     )
+    count_weight: float = setting(0.0, float, "the weight, beside its yes or no, of the model's count of a thing")
+    margin: float = setting(0.0, float, "a denial by less than this cannot cost a thing that is confirmed by more")
 
 
 def followed_by_check(settings_class: type[Settings]) -> type[Settings]:

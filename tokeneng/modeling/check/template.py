@@ -2,11 +2,18 @@
 
 import os
 import re
+from typing import NamedTuple
 
 from ..features.spelling import Spelling, space_after
+from .judging import SOME_OR_NONE, YES_OR_NO, Replies, replies_to
 
 SLOT = "\ue000"  # Stands for the user's text.
-ANSWER_FORMAT = " Answer yes or no."
+
+
+class ReplyTokens(NamedTuple):
+    opening: list[int]  # What all replies begin with, such as a space.
+    confirming: list[int]
+    denying: list[int]
 
 
 class ChatFormat:
@@ -28,13 +35,16 @@ class ChatFormat:
         tokens = tokenizer.encode(text, add_special_tokens=not text.startswith(tokenizer.bos_token or SLOT))
         self.before_image = tokens[: tokens.index(image_token)]
 
-        space = space_after(self.closing)
-        replies = [spelling.encode(space + reply) for reply in ("Yes", "yes", "No", "no")]
-        self.reply_opening = list(os.path.commonprefix([reply[:-1] for reply in replies]))
-        firsts = [reply[len(self.reply_opening)] for reply in replies]
-        self.yes = sorted(set(firsts[:2]))
-        self.no = sorted(set(firsts[2:]))
+        self.replies = {kind: self.encode_replies(kind) for kind in (YES_OR_NO, SOME_OR_NONE)}
         self.full_stops = sorted({spelling.encode(stop)[0] for stop in (".", ".\n", ".\n\n")})
+
+    def encode_replies(self, replies: Replies) -> ReplyTokens:
+        words = (*replies.confirming, *replies.denying)
+        tokens = [self.spelling.encode(space_after(self.closing) + word) for word in words]
+        opening = list(os.path.commonprefix([own[:-1] for own in tokens]))
+        firsts = [own[len(opening)] for own in tokens]
+        count = len(replies.confirming)
+        return ReplyTokens(opening, sorted(set(firsts[:count])), sorted(set(firsts[count:])))
 
     def render(self, images: list[dict[str, str]]) -> str:
         turn = {"role": "user", "content": [*images, {"type": "text", "text": SLOT}]}
@@ -57,9 +67,12 @@ class ChatFormat:
         return next(filter(None, reversed(requests)), ""), self.plain(turns[-1][2])
 
     def question_tokens(self, question: str) -> list[int]:
-        """What follows an image's last visual token, up to the token that says yes or no."""
-        text = self.image_ending + question + ANSWER_FORMAT + self.closing
-        return self.spelling.encode_alone(text, special=True)[1:] + self.reply_opening
+        """What follows an image's last visual token, up to the token that confirms or denies."""
+        text = self.image_ending + question + replies_to(question).instruction + self.closing
+        return self.spelling.encode_alone(text, special=True)[1:] + self.reply_tokens(question).opening
+
+    def reply_tokens(self, question: str) -> ReplyTokens:
+        return self.replies[replies_to(question)]
 
 
 def last_word(text: str) -> str:

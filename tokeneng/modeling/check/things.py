@@ -27,6 +27,16 @@ FUNCTION_WORDS = (DETERMINERS | PREPOSITIONS) | word_set("""
     appear appears seem seems possibly likely probably perhaps such next very just
 """)
 PLURAL_ENDINGS = (("ies", "y"), ("s", ""), ("es", ""), ("ves", "f"), ("ves", "fe"))
+PLURAL_RULES = (
+    (r"person$", "people"),
+    (r"(?<!hu)man$", "men"),
+    (r"child$", "children"),
+    (r"\bmouse$", "mice"),
+    (r"(?<=[^aeiou])y$", "ies"),
+    (r"(?<=ni)fe$|(?<=[la])f$", "ves"),
+    (r"(s|x|ch|sh)$", r"\1es"),
+)
+HOW_MANY = "How many"
 
 
 class Noun(NamedTuple):
@@ -42,6 +52,13 @@ class Mention(NamedTuple):
     noun: Noun
     start: int
     end: int
+
+
+class Questions(NamedTuple):
+    """What the model can be asked about a thing."""
+
+    presence: str
+    number: str
 
 
 def read_word_list(text: str) -> dict[str, str]:
@@ -89,12 +106,16 @@ def acts_as_noun(words: Sequence[str], index: int, kinds: Mapping[str, str]) -> 
     return ends_phrase and not word.endswith("ing") and opener(words, index) in DETERMINERS | PREPOSITIONS | {"*"}
 
 
-def question_about(mention: Mention) -> str:
+def plural_of(name: str) -> str:
+    return next((re.sub(old, new, name) for old, new in PLURAL_RULES if re.search(old, name)), f"{name}s")
+
+
+def questions_about(mention: Mention) -> Questions:
     name, noun = mention.name, mention.noun
     if noun.plural:
-        return f"Are there {name} in the image?"
+        return Questions(f"Are there {name} in the image?", f"{HOW_MANY} {name} are there?")
     article = "" if noun.kind == "stuff" else "an " if re.match("[aeio]|u(?!ni|te)", name) else "a "
-    return f"Is there {article}{name} in the image?"
+    return Questions(f"Is there {article}{name} in the image?", f"{HOW_MANY} {plural_of(name)} are there?")
 
 
 def find_nouns(sentence: str, kinds: Mapping[str, str]) -> list[Mention]:

@@ -1,4 +1,4 @@
-"""Putting yes/no questions to the base model, about one glimpse of a prompt's images at a time."""
+"""Putting questions to the base model, about one glimpse of a prompt's images at a time."""
 
 import functools
 from collections.abc import Sequence
@@ -77,4 +77,7 @@ class Witness:
         tokens = [self.chat.question_tokens(question) for question in questions]
         chunks = [tokens[start : start + QUESTIONS_AT_ONCE] for start in range(0, len(tokens), QUESTIONS_AT_ONCE)]
         logits = torch.cat([next_logits(self.model, *self.places[glimpse], chunk) for chunk in chunks])
-        return (logits[:, self.chat.yes].logsumexp(dim=-1) - logits[:, self.chat.no].logsumexp(dim=-1)).tolist()
+        odds = []
+        for own, reply in zip(logits.cpu(), map(self.chat.reply_tokens, questions), strict=True):
+            odds.append(float(own[reply.confirming].logsumexp(dim=0) - own[reply.denying].logsumexp(dim=0)))
+        return odds

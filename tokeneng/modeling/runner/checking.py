@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..check.judging import Judge, order_glimpses
+from ..check.judging import JUDGE_SETTINGS, Judge, order_glimpses
 from ..check.notes import Notes, reviewer_factory
 from ..check.review import Review, Reviewer, find_opening
 from ..check.sentences import finished_part
@@ -87,10 +87,12 @@ class GraphWitness:
             glimpse = 0
         if glimpse not in self.places:
             self.places[glimpse] = self.place(glimpse)
-        chat = self.runner.chat
-        logits = np.stack([self.places[glimpse].logits_after(chat.question_tokens(one)) for one in questions])
-        yes, no = (np.logaddexp.reduce(logits[:, words], axis=1) for words in (chat.yes, chat.no))
-        return (yes - no).tolist()
+        odds = []
+        for question in questions:
+            logits = self.places[glimpse].logits_after(self.runner.chat.question_tokens(question))
+            _, confirming, denying = self.runner.chat.reply_tokens(question)
+            odds.append(float(np.logaddexp.reduce(logits[confirming]) - np.logaddexp.reduce(logits[denying])))
+        return odds
 
 
 class Checker:
@@ -120,8 +122,8 @@ class CheckedRunner(BaseRunner):
     def begin(self, prompt: list[int], check: bool | None) -> Draft:
         draft = Draft(prompt)
         if check is not False and self.config.image_token_id in prompt:
-            settings = self.facts["mitigation"]
-            judge = Judge(GraphWitness(self, draft), settings["threshold"], settings["page_threshold"])
+            settings = {name: self.facts["mitigation"][name] for name in JUDGE_SETTINGS}
+            judge = Judge(GraphWitness(self, draft), **settings)
             if factory := reviewer_factory(self.chat, self.kinds, prompt, lambda: judge, bool(check)):
                 draft.checker = Checker(self.chat, factory())
         return draft
