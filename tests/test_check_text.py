@@ -107,6 +107,13 @@ def test_questions_are_grammatical_and_asked_once():
         ("It is day. It has:\n- A cat.\n\nThe bed is old.", "It is day.\n\nThe bed is old."),
         ("The dog is on a bed¦ with a cat and a", "The dog is on a bed."),
         ("A cat is here. A cat is there.", "A cat is here."),
+        ("Both women are holding cats¦ and knives¦.", "Both women are holding knives."),
+        ("It is day. Two women are also feeding cats¦ and dogs¦.", "It is day."),
+        ("The fence is very old¦, and guards both the dog¦ and the cat¦.", "The fence is very old."),
+        ("It is day. The room has both a cup¦ and a cat¦.", "It is day."),
+        ("It is day. The box has either cups¦ or cats¦.", "It is day."),
+        ("The dog is lying down¦ between a bed¦ and a cat¦.", "The dog is lying down."),
+        ("The man has a cup in both hands¦, and feeds a cat¦.", "The man has a cup in both hands."),
     ],
 )
 def test_cuts(before, after):

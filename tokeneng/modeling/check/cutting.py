@@ -11,9 +11,10 @@ HEDGES = ("possibly", "perhaps", "even", "also")
 CONTENT = rf"(?!(?:{'|'.join(sorted(FUNCTION_WORDS))})\b)[a-z][\w-]*"
 OPENING = rf"(?:(?:{'|'.join(sorted(DETERMINERS))}) )"
 ITEM = rf"{OPENING}*(?:{CONTENT}(?<![^s]s) ){{0,3}}{CONTENT}(?: of {CONTENT}(?: {CONTENT})?)??"
+PAIRING = "(?:both|either|neither|between|whether)"  # What follows needs its second half.
 LIST = re.compile(
-    r"\b(?P<lead>includ(?:ing|es?)|such as|like|with|of|by|is|are|be|has|have|contain(?:s|ing)?|featur(?:es?|ing)"
-    r"|hold(?:s|ing)?|shows|wearing|possibly|likely)(?: also)? "
+    r"\b(?P<lead>includ(?:ing|es?)|such as|like|with|of|by|(?:is|are|be)(?!(?: also)? \w+ing\b)|has|have"
+    rf"|contain(?:s|ing)?|featur(?:es?|ing)|hold(?:s|ing)?|shows|wearing|possibly|likely)(?: also)? (?!{PAIRING} )"
     rf"(?P<items>{ITEM}(?:, {ITEM})*,? (?P<joiner>and|or) (?:(?:{'|'.join(HEDGES)}) )?{ITEM})"
     rf"(?=$|[.,;)]| (?:that|which|{'|'.join(sorted(PREPOSITIONS))})\b| \w+(?:ed|ing)\b)"
 )
@@ -84,11 +85,16 @@ def can_end(text: str) -> bool:
     return is_closed and is_whole and not OPENING_PHRASE.fullmatch(clause)
 
 
+def splits_pair(before: str, after: str) -> bool:
+    return bool(re.search(rf" {PAIRING} (?!.* (and|or|nor) )", before) and re.match(" (and|or|nor) ", after))
+
+
 def endings(sentence: str, noun_ends: Collection[int], stops: Collection[int]) -> list[int]:
     """Where a sentence may end, the best first: at the model's stops, or else after the thing that it presents."""
     presented = [end for end in sorted(noun_ends) if PRESENTATION.fullmatch(sentence[:end])]
     places = [*sorted(stops, reverse=True), *(end for end in presented[:1] if not sentence.startswith(" of ", end))]
-    return [place for place in places if not re.match(r"[\w'’-]", sentence[place : place + 1])]
+    places = [place for place in places if not re.match(r"[\w'’-]", sentence[place : place + 1])]
+    return [place for place in places if not splits_pair(sentence[:place], sentence[place:])]
 
 
 def cut_sentence(sentence: str, denied: Sequence[Mention], noun_ends: Collection[int], stops: Collection[int]) -> str:
