@@ -27,7 +27,8 @@ TEMPLATE = (
 
 def time_captions(model, processor, photo, **options):
     """Seconds without and with the check, and the review."""
-    inputs, outputs = encode_chat(processor, [photo], PROMPT), []
+    inputs = {name: value.to(model.device) for name, value in encode_chat(processor, [photo], PROMPT).items()}
+    outputs = []
     generate = partial(model.generate, **inputs, max_new_tokens=TOKENS, return_dict_in_generate=True, **options)
     with model.mitigation_disabled():
         unchecked = seconds(generate)
@@ -37,7 +38,7 @@ def time_captions(model, processor, photo, **options):
 
 def load(source, folder, **settings):
     model, processor = tokeneng.load(tokeneng.export(source, "check", folder, settings=settings, link=True))
-    model.generate(**encode_chat(processor, [], PROMPT), max_new_tokens=2)  # Brings the weights into memory.
+    model.generate(torch.tensor([[5]], device=model.device), max_new_tokens=2)  # Brings the weights into memory.
     return model, processor
 
 

@@ -36,8 +36,8 @@ def dictation(case, texts, start):
 
     def dictate(input_ids, scores):
         step, copies = input_ids.shape[1] - start, len(input_ids) // len(scripts)
-        tokens = torch.tensor([script[min(step, len(script) - 1)] for script in scripts]).repeat_interleave(copies)
-        return torch.full_like(scores, -1e4).scatter(1, tokens[:, None], 0)
+        tokens = input_ids.new_tensor([script[min(step, len(script) - 1)] for script in scripts])
+        return torch.full_like(scores, -1e4).scatter(1, tokens.repeat_interleave(copies)[:, None], 0)
 
     return dictate
 
@@ -292,7 +292,7 @@ folder, image, saved, script = sys.argv[1:]
 script, steps = json.loads(script), []
 def dictate(ids, scores):
     steps.append(ids.shape[1])
-    return torch.full_like(scores, -1e4).index_fill(1, torch.tensor([script[steps[-1] - steps[0]]]), 0)
+    return torch.full_like(scores, -1e4).index_fill(1, ids.new_tensor([script[steps[-1] - steps[0]]]), 0)
 options = {"trust_remote_code": True, "dtype": "float32"}
 calls = {"max_new_tokens": len(script), "logits_processor": [dictate]}
 chat = [{"role": "user", "content": [{"type": "image", "image": image}, {"type": "text", "text": "Describe it."}]}]

@@ -1,7 +1,7 @@
 """The places where a method can act."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -31,9 +31,10 @@ class Call:
     hidden_states: list[Tensor] | None = None
     references: list[Tensor] = field(default_factory=list)  # States (batch, 1, width) for guidance to contrast with.
 
-    def step(self, tokens: Tokens, name: str = "main", predicts: bool = True) -> Step:
+    def step(self, tokens: Tokens, name: str = "main", kind: type[Step] | None = None, **fields: Any) -> Step:
+        kind = kind or Step  # torch 2.11 cannot compile a class that is a default argument.
         segment = Segment.open(self.request, name, tokens, self.generated)
-        return Step(self.request.method, tokens, [segment], self.request.room, predicts, self.attentions)
+        return kind(self.request.method, tokens, [segment], self.request.room, attentions=self.attentions, **fields)
 
     def repeat_first_row(self) -> None:
         for layer in self.request.sequences["main"].layers.values():

@@ -168,11 +168,11 @@ class PrunedPass:
         shared = min(call.shared, int(last_true(call.tokens.visual).min()) + 1) if call.shared else 0
         if shared:
             with suppress(ReachedCut):
-                step = call.step(call.tokens.take(slice(1), slice(shared)))
-                call.model.decode(WatchedStep(**vars(step), enter=self.pause))
+                head = call.tokens.take(slice(1), slice(shared))
+                call.model.decode(call.step(head, kind=WatchedStep, enter=self.pause))
             call.repeat_first_row()
-        step = call.step(call.tokens.take(ALL, slice(shared, None)))
-        output = call.model.decode(RankedStep(**vars(step), enter=self.enter, rows=self.rows), call.hidden_states)
+        step = call.step(call.tokens.take(ALL, slice(shared, None)), kind=RankedStep, enter=self.enter, rows=self.rows)
+        output = call.model.decode(step, call.hidden_states)
         if self.columns is None:
             return output
         old = self.columns >= 0

@@ -19,7 +19,7 @@ class WatchedStep(Step):
 
 def enter_layer(index: int, _: nn.Module, args: tuple[Tensor], kwargs: dict[str, Any]) -> LayerInputs | None:
     enter = getattr(kwargs.get("step"), "enter", None)
-    return enter(index, args[0], kwargs) if enter else None
+    return None if enter is None else enter(index, args[0], kwargs)
 
 
 def watch_layers(layers: nn.ModuleList) -> None:

@@ -33,7 +33,7 @@ class Dola(Guided):
             if index in self.early_layers:
                 early[index] = hidden[:, -1:]
 
-        step = WatchedStep(**vars(call.step(call.tokens.take(rows, columns))), enter=keep)
+        step = call.step(call.tokens.take(rows, columns), kind=WatchedStep, enter=keep)
         output = call.model.decode(step, call.hidden_states)
         call.references = [states.to(output) for states in early.values()]
         return output
