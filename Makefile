@@ -1,12 +1,12 @@
 # Each target installs what it needs into .venv.
 PYTHON ?= python3
 BIN := .venv/bin
-PIP := $(BIN)/pip install --quiet
-TORCH := torch==2.13.0
+PIP := $(BIN)/pip install --quiet --no-compile
+TORCH := torch==2.16.0
 # The floors that pyproject.toml declares. The extra hides the newest release's `kernels`, which breaks older ones.
 OLD_TORCH := torch==2.11.0
-OLDEST := transformers[kernels]==5.2.0 click==8.4.2 filelock==3.32.0 huggingface-hub==1.33.0 onnx==1.19.0 \
-	onnxruntime==1.32.0 onnxscript==0.7.0 openpyxl==3.1.0 pillow==10.1.0
+OLDEST := transformers[kernels]==5.2.0 click==8.4.2 filelock==3.32.0 huggingface-hub==1.33.0 onnx==1.20.0 \
+	onnxruntime==1.32.0 onnxscript==0.7.0 openpyxl==3.1.0 pillow==11.3.0
 MIDDLE := transformers[kernels]==5.17.0
 # What lmms-eval imports to run a task. Its own list is many gigabytes.
 LMMS_NEEDS := datasets evaluate jsonlines loguru numexpr pytablewriter python-dotenv sacrebleu \
@@ -16,12 +16,15 @@ PARITY := tests/test_official.py tests/test_matrix.py tests/test_loading.py test
 	pipeline_ask_and_saving_without_tokeneng a_streamer_gets_each_sentence_once_it_is_checked)
 FLOORS := tests/test_scoring.py tests/test_sources.py tests/test_onnx.py tests/test_onnx_check.py \
 	tests/test_hub.py::test_what_was_downloaded_works_without_the_hub
-# Families that differ from another only in a tower or a decoder, and the rows of the matrix that show such a difference.
-VARIANTS := siglip or mistral or smolvlm
+# Older releases run the whole matrix on LLaVA and SmolVLM, and on their variants the rows that show a difference.
 BASICS := greedy or disabled or padded_batch or static_cache
-PYTEST := $(BIN)/pytest --quiet --numprocesses auto --maxprocesses 4 --dist worksteal
+VARIANTS := siglip or mistral or smolvlm or next or mplug
+PYTEST := $(BIN)/pytest --quiet
+WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
+# Only what is imported gets compiled, and then once.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest-torch lint benchmark benchmark-gpu
+.PHONY: demo test test-newest test-older test-oldest-torch lint benchmark benchmark-gpu
 
 demo: .venv/.base
 	$(PIP) scikit-image
@@ -30,12 +33,17 @@ demo: .venv/.base
 test:
 	$(MAKE) --jobs 2 lint .venv/OLDEST/.done .venv/MIDDLE/.done
 	$(PIP) --upgrade transformers
-	$(PYTEST)
+	$(MAKE) --jobs 2 test-newest test-older
+
+test-newest: .venv/.dev
+	$(PYTEST) $(WORKERS)
+
+test-older: .venv/.dev .venv/OLDEST/.done .venv/MIDDLE/.done
 	PYTHONPATH=$(CURDIR)/.venv/OLDEST $(PYTEST) $(PARITY) $(FLOORS) -k 'not (matrix and ($(VARIANTS))) or $(BASICS)'
-	PYTHONPATH=$(CURDIR)/.venv/MIDDLE $(PYTEST) $(PARITY) -k '(not matrix or $(BASICS)) and not ($(VARIANTS) or next or mplug)'
+	PYTHONPATH=$(CURDIR)/.venv/MIDDLE $(PYTEST) $(PARITY) -k '(not matrix or $(BASICS)) and not ($(VARIANTS))'
 
 test-oldest-torch: .venv/.dev .venv/OLDEST/.done .venv/OLD_TORCH/.done
-	PYTHONPATH=$(CURDIR)/.venv/OLDEST:$(CURDIR)/.venv/OLD_TORCH $(PYTEST) $(PARITY) $(FLOORS)
+	PYTHONPATH=$(CURDIR)/.venv/OLDEST:$(CURDIR)/.venv/OLD_TORCH $(PYTEST) $(WORKERS) $(PARITY) $(FLOORS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

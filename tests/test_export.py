@@ -21,7 +21,7 @@ import tokeneng
 from tokeneng.cards import catalog
 from tokeneng.cards.presets import choose_settings
 from tokeneng.exporter.architecture import recognise
-from tokeneng.exporter.bundle import modeling_source
+from tokeneng.exporter.bundle import modeling_source, shipped_code
 
 SHARD, INDEX = "model-00002-of-00003.safetensors", "model.safetensors.index.json"
 
@@ -72,8 +72,9 @@ def test_modeling_file_stands_alone(method, family):
     assert roots - sys.stdlib_module_names == {"torch", "transformers"}
     for number, title in re.findall(r"^ +(\d+)  (.+)$", ast.get_docstring(ast.parse(text), clean=False), re.M):
         assert text.splitlines()[int(number) - 1] == f"# ==== {title}"
-    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--select", "F821,F401", "-"]
-    assert subprocess.run(lint, input=text, text=True).returncode == 0
+    lint = [sys.executable, "-m", "ruff", "check", "--isolated", "--target-version=py311", "--select=F821,F401", "-"]
+    for code in shipped_code(method, family).values():  # Whoever loads an export may have an older Python.
+        assert subprocess.run(lint, input=code, text=True).returncode == 0
 
 
 def test_every_method_and_family_is_in_the_matrix():
@@ -192,7 +193,7 @@ def test_full_disk(tmp_path, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("os.copy_file_range", full)
+    monkeypatch.setattr("os.copy_file_range", full, raising=False)  # Some builds of Python lack it.
     monkeypatch.setattr("tokeneng.plumbing.transfer.shutil", type("Full", (), {"copyfile": full}))
     assert_refused(export(TINY_LLAVA, tmp_path / "out"), "disk is full")
     assert not list(tmp_path.iterdir())
@@ -204,13 +205,15 @@ def test_interrupted_export(llava_copy, tmp_path, how):
     before = contents(llava_copy), contents(folder)
     code = f"""
 import os, signal, tokeneng.cli
+from tokeneng.plumbing import transfer
 signal.signal(signal.SIGINT, signal.default_int_handler)
-copy = os.copy_file_range
-def interrupt(*arguments):
-    os.copy_file_range = copy
+copy = transfer.copy_file
+def interrupt(source, target, advance):
+    transfer.copy_file = copy
+    target.write_bytes(b"a beginning")
     os.kill(os.getpid(), {int(how)})
-    return copy(*arguments)
-os.copy_file_range = interrupt
+    return copy(source, target, advance)
+transfer.copy_file = interrupt
 tokeneng.cli.main()"""
     arguments = ["export", "--model", llava_copy, "--method", "paint", "-o", folder, "--force"]
     result = subprocess.run([sys.executable, "-c", code, *arguments], capture_output=True, text=True)

@@ -30,7 +30,7 @@ class Manifest:
     standalone: bool | None = None
 
     @classmethod
-    def read(cls, folder: Path) -> "Manifest":
+    def read(cls, folder: Path) -> Manifest:
         if not (folder / MANIFEST).is_file():
             raise ValueError(
                 f"{folder} has no {MANIFEST}, which `save_pretrained` does not write. "
@@ -49,7 +49,7 @@ class Manifest:
                 and all(stays_inside(name) and e["size"] >= 0 for name, e in manifest.files.items())
             ):
                 return manifest
-        except (TypeError, KeyError, AttributeError):
+        except TypeError, KeyError, AttributeError:
             pass
         raise ValueError(f"{folder / MANIFEST} is damaged, or names files outside its folder. Export again.")
 

@@ -41,7 +41,7 @@ def read_header(path: Path) -> Header:
         tensors = json.loads(raw)
         metadata = tensors.pop("__metadata__", None) or {}
         expected = 8 + length + max((entry["data_offsets"][1] for entry in tensors.values()), default=0)
-    except (ValueError, LookupError, TypeError, AttributeError):
+    except ValueError, LookupError, TypeError, AttributeError:
         raise ValueError(
             f"{path} is truncated or not a safetensors file. Download it again (with Git: `git lfs pull`)."
         ) from None

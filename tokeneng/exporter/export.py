@@ -51,7 +51,7 @@ def choose_precision(format: str | None, named: str | None, earlier: Earlier, me
     return None
 
 
-def push_directly(recipe: Recipe, repo: str, **options: bool) -> "Pushed":
+def push_directly(recipe: Recipe, repo: str, **options: bool) -> Pushed:
     from .push import publish
 
     is_light = not (recipe.precision or recipe.rewrites_weights)  # Otherwise /tmp may have no room for the weights.
@@ -83,7 +83,7 @@ def export(
     public: bool = False,
     overwrite_repo: bool = False,
     dry_run: bool = False,
-) -> "Path | Pushed":
+) -> Path | Pushed:
     """Write a checkpoint with a method built in. Returns its folder, or with `push_to_hub` what `push` returns.
 
     `model` is an alias, a Hub id or a folder: a model, a PEFT adapter, or an earlier export whose choices are kept.
@@ -154,6 +154,6 @@ def scratch_export(model: str | Path, method: str, work: Path | None, **options:
         folder = scratch / method
         try:
             export(model, method, folder, format="torch", link=True, **options)
-        except (OSError, ValueError):  # The weights are on another disk, or need converting.
+        except OSError, ValueError:  # The weights are on another disk, or need converting.
             export(model, method, folder, format="torch", **options)
         yield folder

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import HfApi, RepoFile, errors
@@ -16,7 +16,6 @@ from huggingface_hub.utils import httpx, parse_ratelimit_headers
 
 from ..plumbing.progress import LateProgress, NoProgress
 
-Result = TypeVar("Result")
 LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN"
 LONGEST_WAIT = 360  # In seconds. The Hub's rate limits reset every five minutes.
 UNREACHABLE = (
@@ -96,7 +95,7 @@ def requested_wait(error: Exception) -> int:
     return int(wait) if (wait := headers.get("Retry-After", "").strip()).isdigit() else 0
 
 
-def with_retries(request: Callable[[], Result], repo: str, writing: bool = True) -> Result:
+def with_retries[Result](request: Callable[[], Result], repo: str, writing: bool = True) -> Result:
     """Repeat a whole exchange after a 429, a 5xx or a dropped connection. The client retries only some requests."""
     with hub_errors(repo, writing):
         for pause in (1, 4):

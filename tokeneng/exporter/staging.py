@@ -97,7 +97,7 @@ def install(ready: Path, output: Path) -> None:
 def finish(ready: Path, output: Path) -> None:
     try:
         install(ready, output)
-    except (KeyboardInterrupt, SystemExit):
+    except KeyboardInterrupt, SystemExit:
         finish(ready, output)
         raise
     shutil.rmtree(ready, ignore_errors=True)

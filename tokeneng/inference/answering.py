@@ -24,7 +24,7 @@ class Answer:
     text: str
     token_ids: list[int]  # The new tokens.
     stopped_by: str  # "end", "loop_guard" or "max_new_tokens".
-    base: "Answer | None" = None  # The unmitigated answer, with `compare`.
+    base: Answer | None = None  # The unmitigated answer, with `compare`.
     checked: bool = False  # Whether the self-check ran.
     things: list[Thing] = field(default_factory=list)
     untrimmed: str = ""  # The text before the self-check.

@@ -53,7 +53,7 @@ def script(owner: Any, caption: str, ends: list[int]) -> list[int]:
 
 @dataclass
 class TorchCaptioner(Captioner):
-    engine: "Engine"
+    engine: Engine
     folder: Path
     prompt: str
     tokens: int | None  # None where the captions are given.

@@ -53,7 +53,7 @@ def write_gallery(path: Path, images: Path, rows: Sequence[Row]) -> None:
     def picture(row: Row) -> str:
         try:
             return thumbnail(images / row.image)
-        except (ValueError, OSError):  # It has moved since its row was written.
+        except ValueError, OSError:  # It has moved since its row was written.
             return ""
 
     captioned = [row for row in rows if not row.error]

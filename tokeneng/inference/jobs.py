@@ -70,7 +70,7 @@ class Job:
         reviews = iter(self.captioner.finish(sound) if sound else ())
         return [one if isinstance(one, Row) else finished_row(task, next(reviews)) for task, one in prepared]
 
-    def rounds(self, tasks: Sequence[Task]) -> Generator[list[Row], None, None]:
+    def rounds(self, tasks: Sequence[Task]) -> Generator[list[Row]]:
         """In each round every process answers one batch, while threads prepare its next."""
         size = self.captioner.batch_size
         count = self.processes.count

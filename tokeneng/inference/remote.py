@@ -145,7 +145,7 @@ class Server:
                 raise ValueError(f"The server refused the request: {said}") from None
             remedy = "Set OPENAI_API_KEY." if error.status_code in (401, 403) else "Check --server and --model."
             raise ConnectionError(f"The server answered {error.status_code}: {said} {remedy}") from None
-        except (openai.APIError, ValueError):
+        except openai.APIError, ValueError:
             raise ConnectionError(f"{self.url} does not answer. Start the server; a rerun resumes.") from None
         if not getattr(reply, "choices", None):
             raise ConnectionError(f"{self.url} gives no chat completions. Check --server.")

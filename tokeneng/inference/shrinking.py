@@ -27,7 +27,7 @@ class Shrinking:
         self.rows = torch.empty(0)  # Those that `cache` holds.
         self.request: Any = None  # The whole batch's, during a step that runs on `cache`.
 
-    def __enter__(self) -> "Shrinking":
+    def __enter__(self) -> Shrinking:
         self.hooks = [
             self.model.register_forward_pre_hook(self.narrow, with_kwargs=True),
             self.model.register_forward_hook(self.widen),

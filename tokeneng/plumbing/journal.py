@@ -29,7 +29,7 @@ class Journal:
     def parse(self, line: bytes) -> Any:
         try:
             return self.decode(line)
-        except (ValueError, TypeError):
+        except ValueError, TypeError:
             return None
 
     def read(self) -> Iterator[Any]:

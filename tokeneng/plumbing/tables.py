@@ -64,7 +64,7 @@ def read_workbook(path: Path) -> str:
 
     try:
         sheets, formulas = read(data_only=True), read(data_only=False)
-    except (BadZipFile, KeyError, SyntaxError):
+    except BadZipFile, KeyError, SyntaxError:
         raise ValueError(f"{path} is not an Excel workbook. Save it again, or as 'CSV UTF-8'.") from None
     cells = zip(*(chain.from_iterable(chain.from_iterable(book.values())) for book in (sheets, formulas)), strict=False)
     if any(value is None and formula is not None for value, formula in cells):

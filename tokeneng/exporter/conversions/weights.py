@@ -23,7 +23,7 @@ def load_shard(path: Path) -> dict[str, torch.Tensor]:
         return load_file(path)
     try:
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError):
+    except pickle.UnpicklingError, RuntimeError, EOFError, OSError, LookupError:
         tensors = None
     if not isinstance(tensors, dict) or not all(map(torch.is_tensor, tensors.values())):
         raise ValueError(

@@ -19,7 +19,7 @@ Shape = Sequence[int | str | None]
 class Graph:
     """Values are their names. Where a value is expected, a number or a list of numbers is an int64 constant."""
 
-    def __init__(self, name: str, parent: "Graph | None" = None) -> None:
+    def __init__(self, name: str, parent: Graph | None = None) -> None:
         self.proto = helper.make_graph([], name, [], [])
         self.root: Graph = parent.root if parent else self  # It owns all the constants and functions.
         self.functions: dict[str, onnx.FunctionProto] = {}

@@ -107,7 +107,7 @@ class Service:
             body = await asyncio.wait_for(request.read(), UPLOAD_SECONDS)
         except web.HTTPRequestEntityTooLarge:
             raise too_large from None
-        except (TimeoutError, ConnectionError):
+        except TimeoutError, ConnectionError:
             raise Refusal(408, f"The request did not arrive within {UPLOAD_SECONDS} seconds.") from None
         asked, images = await asyncio.to_thread(parse_request, body)
         self.check_model(asked.model)

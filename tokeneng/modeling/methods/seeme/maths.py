@@ -9,7 +9,7 @@ from ...tokens import ALL, Picture, Tokens
 from .settings import SeeMeSettings
 
 
-def merge_neighbors(embeds: Tensor, neighbors: int) -> tuple[Tensor, Tensor]:
+def merge_neighbors(embeds: Tensor, neighbors: int | torch.SymInt) -> tuple[Tensor, Tensor]:
     """Blend each token with each of its nearest by cosine. Returns the blends, and the token each one came from."""
     index, unit = torch.arange(embeds.shape[0], device=embeds.device), normalize(embeds.float(), dim=1)
     similarity, nearest = (unit @ unit.T).masked_fill(index[:, None] == index, -torch.inf).topk(neighbors)
