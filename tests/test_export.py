@@ -2,6 +2,7 @@
 
 import ast
 import errno
+import inspect
 import json
 import os
 import re
@@ -220,6 +221,11 @@ tokeneng.cli.main()"""
     assert result.returncode and "Traceback" not in result.stderr
     assert (contents(llava_copy), contents(folder)) == before
     assert cli(*arguments).exit_code == 0 and sorted(tmp_path.iterdir()) == [folder, llava_copy]
+
+
+def test_public_functions_can_be_inspected():
+    functions = [one for name in tokeneng.__all__ if callable(one := getattr(tokeneng, name))]
+    assert len(functions) > 5 and all(" -> " in str(inspect.signature(function)) for function in functions)
 
 
 def test_todays_code_is_on_record():

@@ -83,7 +83,7 @@ def export(
     public: bool = False,
     overwrite_repo: bool = False,
     dry_run: bool = False,
-) -> Path | Pushed:
+) -> "Path | Pushed":  # noqa: UP037  (Unquoted, `inspect.signature` would fail on a name that is imported late.)
     """Write a checkpoint with a method built in. Returns its folder, or with `push_to_hub` what `push` returns.
 
     `model` is an alias, a Hub id or a folder: a model, a PEFT adapter, or an earlier export whose choices are kept.
