@@ -3,95 +3,104 @@
 import json
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import click
 
 import tokeneng
 from tokeneng.cards import catalog
-from tokeneng.cards.summary import bracket, markdown
-from tokeneng.evaluation.report import chart_svg
+from tokeneng.cards.summary import READING, bracket, markdown, title
+from tokeneng.evaluation.chart import chart_svg
 from tokeneng.plumbing.files import read_json, write_json
 
 from . import models
 
-ALIAS = "smolvlm-256m"
-OPTIONS = {"longest_edge": models.LONGEST_EDGE, "dtype": "float32"}
 MEASUREMENTS = catalog.CARDS / "measurements"
 PLOT = Path(__file__).parents[1] / "docs" / "results.svg"
-DATA = (
-    "Measured on real weights, on COCO photographs on which no setting was chosen. "
-    "They are a small sample, so the figures do not compare with published ones."
-)
+SHARES = {f"check, share {share}": share for share in (0.1, 0.4, 0.6)}  # Beside the default, for the plot.
 
 
-def run_chair(data, folders, **options):
+class Study(NamedTuple):
+    alias: str
+    benchmark: str
+    methods: list[str]
+    limit: int | None = None
+    longest_edge: int = models.LONGEST_EDGE
+
+
+BASELINES = ["vcd", "dola", "spin", "fastv"]
+STUDIES = {
+    "256m-captions": Study("smolvlm-256m", "chair", ["check", "paint", "paint+check", "pai", "seeme", *SHARES]),
+    "256m-captions-150": Study("smolvlm-256m", "chair", BASELINES, limit=150),
+    "256m-captions-17-tiles": Study("smolvlm-256m", "chair", ["check"], limit=100, longest_edge=2048),
+    "256m-pope": Study("smolvlm-256m", "pope", ["paint", "pai", "seeme", *BASELINES], limit=20),
+    "500m-captions": Study("smolvlm2-500m", "chair", ["check", "paint", "paint+check"]),
+    "500m-pope": Study("smolvlm2-500m", "pope", ["paint"], limit=20),
+}
+
+
+def export(alias, name, work):
+    method, settings = ("check", {"share": SHARES[name]}) if name in SHARES else (name, {})
+    return tokeneng.export(alias, method, Path(work, alias, name), settings=settings, link=True, force=True)
+
+
+def benchmark_options(benchmark, data):
+    if benchmark == "pope":
+        subset = data / "pope" / "subset"
+        return {"images": subset / "images", "truth": sorted(subset.glob("coco_pope_*.json"))}
     coco = data / "coco" / "val"
     files = {"images": coco / "images", "truth": coco / "chair_ground_truth.json"}
-    synonyms = data / "chair" / "synonyms.txt"
-    return tokeneng.eval("chair", folders, **files, synonyms=synonyms, max_new_tokens=256, **OPTIONS, **options)
+    return files | {"synonyms": data / "chair" / "synonyms.txt", "max_new_tokens": 256}
 
 
-def run_pope(data, folders, **options):
-    subset = data / "pope" / "subset"
-    truth = sorted(subset.glob("coco_pope_*.json"))
-    return tokeneng.eval("pope", folders, images=subset / "images", truth=truth, batch_size=18, **OPTIONS, **options)
-
-
-def store(name, alias, evaluations):
-    kept = [{key: value for key, value in found.items() if key not in ("results", "report")} for found in evaluations]
+def measure(name, folders, data, output):
+    study = STUDIES[name]
+    options = {"limit": study.limit, "longest_edge": study.longest_edge, "dtype": "bfloat16", "batch_size": 50}
+    found = tokeneng.eval(
+        study.benchmark, folders, output=output, **benchmark_options(study.benchmark, data), **options
+    )
+    kept = {key: value for key, value in found.items() if key not in ("results", "report")}
     rounded = json.loads(json.dumps(kept), parse_float=lambda text: round(float(text), 3))
-    measured = {"repo": catalog.known_models()[alias]["repo"], "data": DATA, "results": rounded}
-    write_json(MEASUREMENTS / f"{name}.json", measured)
+    write_json(MEASUREMENTS / f"{name}.json", {"repo": catalog.known_models()[study.alias]["repo"], **rounded})
 
 
 def cell(run, metric):
     return f"{run['scores'][metric]:.1f}" + (f" {bracket(run['changes'][metric])}" if "changes" in run else "")
 
 
-def method_tables():
+def study_tables(name):
     """From what the cards show, so that the two cannot differ."""
-    chair, pope = read_json(MEASUREMENTS / f"{ALIAS}.json")["results"]
+    measured = read_json(MEASUREMENTS / f"{name}.json")
+    runs = measured["runs"]
+    if not measured["recall"]:
+        rows = [[run["name"], cell(run, "accuracy"), cell(run, "f1"), run.get("verdict", "")] for run in runs]
+        return [markdown([["Method", "Accuracy", "F1", "Verdict"], *rows])]
     main = [["Method", "CHAIRs", "Control", "Recall", "F1", "Length", "Verdict"]]
-    reading = [["Method", "Repeating", "Repeated phrases", "Perplexity", "POPE accuracy", "POPE verdict"]]
-    questions = {run["name"]: run for run in pope["runs"]}
-    for run in chair["runs"]:
+    reading = [["Method", *map(title, READING)]]
+    for run in runs:
         control = f"{run['control']['value']:.1f} {bracket(run['control'])}" if "control" in run else ""
-        plain = [f"{run['scores'][metric]:.1f}" for metric in ("f1", "length")]
-        main.append([run["name"], cell(run, "chair_s"), control, cell(run, "recall"), *plain, run.get("verdict", "")])
-        asked = questions.get(run["name"])
-        row = [run["name"], *(cell(run, metric) for metric in ("repeating", "repeated_phrases", "perplexity"))]
-        reading.append(row + ([cell(asked, "accuracy"), asked.get("verdict", "")] if asked else ["as base", ""]))
+        figures = [cell(run, "chair_s"), control, cell(run, "recall"), cell(run, "f1")]
+        main.append([run["name"], *figures, f"{run['scores']['length']:.0f}", run.get("verdict", "")])
+        if run["name"] not in SHARES:
+            reading.append([run["name"], *(cell(run, metric) for metric in READING)])
     return [markdown(main), markdown(reading)]
 
 
 def draw_plot():
-    chair, _ = read_json(MEASUREMENTS / f"{ALIAS}.json")["results"]
     opening = '<svg xmlns="http://www.w3.org/2000/svg" style="background:#fff"'
-    PLOT.write_text(chart_svg(chair).replace("<svg", opening) + "\n")
-
-
-def measure(data, exports, results, limit, pope_limit):
-    chair = run_chair(data, exports, output=results, limit=limit)
-    asking = [folder for folder in exports if folder.name != catalog.CHECK]  # The self-check leaves questions alone.
-    store(ALIAS, ALIAS, [chair, run_pope(data, asking, output=results, limit=pope_limit)])
+    PLOT.write_text(chart_svg(read_json(MEASUREMENTS / "256m-captions.json")).replace("<svg", opening) + "\n")
 
 
 @click.command()
+@click.argument("names", type=click.Choice(STUDIES), nargs=-1)
 @click.option("--data", type=Path, envvar="TOKENENG_DATA", required=True, help="Holds coco/, pope/ and chair/.")
-@click.option("--results", type=Path, default="tokeneng-results")
-@click.option("--limit", default=100, help="Photographs for captions.")
-@click.option("--pope-limit", default=20, help="Photographs for POPE.")
-@click.option("--check", is_flag=True, help="Measure the self-check alone, on two models and all the photographs.")
-def main(data, results, limit, pope_limit, check):
-    with tempfile.TemporaryDirectory() as work:
-        if check:
-            for alias in (ALIAS, "smolvlm2-500m"):
-                folder = tokeneng.export(alias, "check", Path(work, f"{alias}-check"))
-                store(folder.name, alias, [run_chair(data, folder, output=results)])
-        else:
-            exports = [tokeneng.export(ALIAS, method, Path(work, method)) for method in catalog.METHODS]
-            measure(data, exports, results, limit, pope_limit)
-    print(*method_tables(), sep="\n\n")
+@click.option("--results", type=Path, default="tokeneng-results", help="Keeps the answers, so that a rerun resumes.")
+def main(names, data, results):
+    """Run the named studies, or all."""
+    for name in names or STUDIES:
+        with tempfile.TemporaryDirectory() as work:
+            measure(name, [export(STUDIES[name].alias, one, work) for one in STUDIES[name].methods], data, results)
+        print(name, *study_tables(name), sep="\n\n", end="\n\n")
     draw_plot()
 
 

@@ -1,12 +1,13 @@
 """The docs against the code."""
 
+import json
 import re
 import shlex
 from pathlib import Path
 
 import test_matrix
 
-from benchmarks.quality import method_tables
+from benchmarks.quality import MEASUREMENTS, STUDIES, study_tables
 from tokeneng.cards import catalog
 from tokeneng.cli import main
 
@@ -24,7 +25,13 @@ def test_every_method_and_family_is_documented():
 
 
 def test_the_results_page_has_the_cards_figures():
-    assert all(table in (ROOT / "docs" / "results.md").read_text() for table in method_tables())
+    page = (ROOT / "docs" / "results.md").read_text()
+    assert [name for name in STUDIES if not all(table in page for table in study_tables(name))] == []
+
+
+def test_no_default_is_worse_than_its_base_model():
+    runs = [run for path in MEASUREMENTS.iterdir() for run in json.loads(path.read_text())["runs"]]
+    assert len(runs) > 20 and [run["name"] for run in runs if run.get("verdict") == "worse"] == []
 
 
 def test_links_lead_somewhere():

@@ -17,6 +17,10 @@ UNMEASURED = (
     "`tokeneng tune` looks for settings that help on your images, "
     "and `tokeneng eval` compares an export with its base model."
 )
+MEASURED = (
+    "Measured on real weights, on COCO photographs on which no setting was chosen. "
+    "They are a small sample, so the figures do not compare with published ones."
+)
 NO_GAIN = " **With these settings, the method showed no gain on this model.**"
 
 
@@ -30,18 +34,17 @@ def results_text(results: Mapping[str, Any]) -> str:
 def measured_text(repo: str | None, settings: Settings) -> str:
     """Our figures hold only for the very weights and settings that they were measured with."""
     values = json.loads(json.dumps({"method": settings.method, **asdict(settings)}))
-    for path in sorted((catalog.CARDS / "measurements").glob("*.json")):
-        if (measured := read_json(path))["repo"] == repo:
-            own = [
-                results | {"runs": [results["runs"][0], run]}
-                for results in measured["results"]
-                for run in results["runs"]
-                if run.get("settings") == values
-            ]
-            if own:
-                has_gain = any(results["runs"][1]["verdict"] == "better" for results in own)
-                return "\n\n".join([measured["data"] + NO_GAIN * (not has_gain), *map(results_text, own)])
-    return UNMEASURED
+    files = [read_json(path) for path in sorted((catalog.CARDS / "measurements").glob("*.json"))]
+    own = [
+        measured | {"runs": [measured["runs"][0], run]}
+        for measured in files
+        for run in measured["runs"]
+        if measured["repo"] == repo and run.get("settings") == values
+    ]
+    if not own:
+        return UNMEASURED
+    has_gain = any(results["runs"][1]["verdict"] == "better" for results in own)
+    return "\n\n".join([MEASURED + NO_GAIN * (not has_gain), *map(results_text, own)])
 
 
 def write_into_card(folder: Path, results: Mapping[str, Any]) -> None:
