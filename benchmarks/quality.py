@@ -9,13 +9,13 @@ import click
 
 import tokeneng
 from tokeneng.cards import catalog
+from tokeneng.cards.results import MEASUREMENTS
 from tokeneng.cards.summary import READING, bracket, markdown, title
 from tokeneng.evaluation.chart import chart_svg
 from tokeneng.plumbing.files import read_json, write_json
 
 from . import models
 
-MEASUREMENTS = catalog.CARDS / "measurements"
 PLOT = Path(__file__).parents[1] / "docs" / "results.svg"
 SHARES = {f"check, share {share}": share for share in (0.1, 0.4, 0.6)}  # Beside the default, for the plot.
 
@@ -41,7 +41,7 @@ STUDIES = {
 
 def export(alias, name, work):
     method, settings = ("check", {"share": SHARES[name]}) if name in SHARES else (name, {})
-    return tokeneng.export(alias, method, Path(work, alias, name), settings=settings, link=True, force=True)
+    return tokeneng.export(alias, method, Path(work, name), settings=settings, link=True)
 
 
 def benchmark_options(benchmark, data):

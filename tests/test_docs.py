@@ -1,6 +1,5 @@
 """The docs against the code."""
 
-import json
 import re
 import shlex
 from pathlib import Path
@@ -8,9 +7,11 @@ from pathlib import Path
 import pytest
 import test_matrix
 
-from benchmarks.quality import MEASUREMENTS, STUDIES, study_tables
+from benchmarks.quality import STUDIES, study_tables
 from tokeneng.cards import catalog
+from tokeneng.cards.results import MEASUREMENTS
 from tokeneng.cli import main
+from tokeneng.plumbing.files import read_json
 
 ROOT = Path(__file__).parents[1]
 
@@ -35,7 +36,7 @@ UNTUNED = pytest.mark.xfail(strict=True, reason="VCD's default raises SmolVLM-25
 
 @pytest.mark.parametrize("method", [pytest.param(one, marks=[UNTUNED] * (one == "vcd")) for one in catalog.METHODS])
 def test_no_default_is_worse_than_its_base_model(method):
-    runs = [run for path in MEASUREMENTS.iterdir() for run in json.loads(path.read_text())["runs"]]
+    runs = [run for path in MEASUREMENTS.iterdir() for run in read_json(path)["runs"]]
     verdicts = [run["verdict"] for run in runs if method in run["name"].split("+")]
     assert verdicts and "worse" not in verdicts
 

@@ -12,6 +12,7 @@ from ..plumbing.files import read_json, replace_text
 from . import catalog
 from .summary import conditions, tables
 
+MEASUREMENTS = catalog.CARDS / "measurements"
 UNMEASURED = (
     "This method is unmeasured with these settings on this model's real weights, so it may help or harm. "
     "`tokeneng tune` looks for settings that help on your images, "
@@ -34,7 +35,7 @@ def results_text(results: Mapping[str, Any]) -> str:
 def measured_text(repo: str | None, settings: Settings) -> str:
     """Our figures hold only for the very weights and settings that they were measured with."""
     values = json.loads(json.dumps({"method": settings.method, **asdict(settings)}))
-    files = [read_json(path) for path in sorted((catalog.CARDS / "measurements").glob("*.json"))]
+    files = [read_json(path) for path in sorted(MEASUREMENTS.glob("*.json"))]
     own = [
         measured | {"runs": [measured["runs"][0], run]}
         for measured in files
