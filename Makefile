@@ -23,6 +23,8 @@ PYTEST := $(BIN)/pytest --quiet
 WORKERS := --numprocesses auto --maxprocesses 4 --dist worksteal
 # Only what is imported gets compiled, and then once.
 unexport PYTHONDONTWRITEBYTECODE
+# Long enough for a slow mirror. With more than 24 days in the environment, httpcore2 2.19 fails every download.
+export HF_HUB_ETAG_TIMEOUT := 3600
 
 .PHONY: demo test test-newest test-older test-oldest-torch lint benchmark benchmark-gpu
 
