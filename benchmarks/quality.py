@@ -26,14 +26,17 @@ class Study(NamedTuple):
     methods: list[str]
     limit: int | None = None
     longest_edge: int = models.LONGEST_EDGE
+    dtype: str = "bfloat16"
 
 
-BASELINES = ["vcd", "dola", "spin", "fastv"]
+BASELINES = ["dola", "spin", "fastv"]
 STUDIES = {
     "256m-captions": Study("smolvlm-256m", "chair", ["check", "paint", "paint+check", "pai", "seeme", *SHARES]),
     "256m-captions-150": Study("smolvlm-256m", "chair", BASELINES, limit=150),
     "256m-captions-17-tiles": Study("smolvlm-256m", "chair", ["check"], limit=100, longest_edge=2048),
+    "256m-captions-vcd": Study("smolvlm-256m", "chair", ["vcd"], limit=150, dtype="float32"),
     "256m-pope": Study("smolvlm-256m", "pope", ["paint", "pai", "seeme", *BASELINES], limit=20),
+    "256m-pope-vcd": Study("smolvlm-256m", "pope", ["vcd"], limit=20, dtype="float32"),
     "500m-captions": Study("smolvlm2-500m", "chair", ["check", "paint", "paint+check"]),
     "500m-pope": Study("smolvlm2-500m", "pope", ["paint"], limit=20),
 }
@@ -55,7 +58,7 @@ def benchmark_options(benchmark, data):
 
 def measure(name, folders, data, output):
     study = STUDIES[name]
-    options = {"limit": study.limit, "longest_edge": study.longest_edge, "dtype": "bfloat16", "batch_size": 50}
+    options = {"limit": study.limit, "longest_edge": study.longest_edge, "dtype": study.dtype, "batch_size": 50}
     found = tokeneng.eval(
         study.benchmark, folders, output=output, **benchmark_options(study.benchmark, data), **options
     )

@@ -31,10 +31,7 @@ def test_the_results_page_has_the_cards_figures():
     assert [name for name in STUDIES if not all(table in page for table in study_tables(name))] == []
 
 
-UNTUNED = pytest.mark.xfail(strict=True, reason="VCD's default raises SmolVLM-256M's perplexity by over a quarter")
-
-
-@pytest.mark.parametrize("method", [pytest.param(one, marks=[UNTUNED] * (one == "vcd")) for one in catalog.METHODS])
+@pytest.mark.parametrize("method", catalog.METHODS)
 def test_no_default_is_worse_than_its_base_model(method):
     runs = [run for path in MEASUREMENTS.iterdir() for run in read_json(path)["runs"]]
     verdicts = [run["verdict"] for run in runs if method in run["name"].split("+")]
